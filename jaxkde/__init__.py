@@ -1,0 +1,39 @@
+"""Kernel density estimation and bandwidth selection in JAX."""
+
+from jaxkde import datasets, empirical
+from jaxkde._band import Band
+from jaxkde._bandwidth import from_params, to_params
+from jaxkde._density.grid import Grid
+from jaxkde._ecdf import DKWTest, dkw_test, ecdf, ecdf_band
+from jaxkde._functions import cdf, logpdf, loo_logpdf, pdf
+from jaxkde._kde import KDE, fit
+from jaxkde._kernels import Kernel
+from jaxkde._lscv import lscv
+from jaxkde._selection.result import Reason, Selection, Status, Trace
+from jaxkde._selection.select import select_bandwidth
+
+__all__ = [
+    "KDE",
+    "Band",
+    "DKWTest",
+    "Grid",
+    "Kernel",
+    "Reason",
+    "Selection",
+    "Status",
+    "Trace",
+    "cdf",
+    "datasets",
+    "dkw_test",
+    "ecdf",
+    "ecdf_band",
+    "empirical",
+    "fit",
+    "from_params",
+    "logpdf",
+    "loo_logpdf",
+    "lscv",
+    "pdf",
+    "select_bandwidth",
+    "to_params",
+]

@@ -1,0 +1,1 @@
+"""What a density estimate can do, on input that has been read and checked."""

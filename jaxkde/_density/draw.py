@@ -1,0 +1,29 @@
+"""Random draws: a row by its weight, plus a draw from its kernel, folded into any bounds."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._bounds import fold
+from jaxkde._density.model import Model
+from jaxkde._linalg import dot
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.order import cumulative
+
+
+@compiled("shape")
+def draw(key: Array, model: Model, *, shape: tuple[int, ...]) -> Array:
+    """Draws of shape (*shape, d), relative to the origin."""
+    x, w, bounds, factor, _ = model.ready()
+    row_key, noise_key = jax.random.split(key)
+    count = math.prod(shape)
+    if model.sample.weights is None:
+        row = jax.random.randint(row_key, (count,), 0, len(w))
+    else:
+        level = 1 - jax.random.uniform(row_key, (count,), w.dtype)
+        row = jnp.searchsorted(cumulative(jax.lax.stop_gradient(w)), level)
+    noise = model.kernel.draw(noise_key, (count,), model.d, w.dtype).T
+    y = x[:, row] + (dot(factor, noise) if factor.ndim == 2 else factor[:, None] * noise)
+    return (y if bounds is None else fold(y, bounds)).T.reshape(*shape, model.d)

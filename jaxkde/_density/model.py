@@ -1,0 +1,77 @@
+"""A density estimate in the form that the compiled functions take."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._arrays import ArrayLike, Numeric, is_traced, poison
+from jaxkde._bandwidth import deviations, is_separable, is_valid, read_bandwidth, to_factor
+from jaxkde._bounds import Bounds, image_counts, too_many
+from jaxkde._frame import Frame
+from jaxkde._kernels import GAUSSIAN, Kernel
+from jaxkde._lanes import MOST_TURNS
+from jaxkde._sample import Sample, clean, is_sound
+
+
+class Ready(NamedTuple):
+    """Checked arrays of one dtype. One bad input has turned them all to NaN."""
+
+    x: Array  # (d, n)
+    w: Array  # (n,), summing to 1
+    bounds: Bounds | None
+    factor: Array
+    ok: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Model:
+    sample: Sample
+    bandwidth: Numeric
+    kernel: Kernel = dataclasses.field(metadata={"static": True})
+    # Whether each bounded column is known to be uncorrelated with the rest in H.
+    separable: bool = dataclasses.field(metadata={"static": True})
+
+    @property
+    def d(self) -> int:
+        return self.sample.rows.shape[-1]
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether bounds have to be met by a sum over mirror images."""
+        return self.sample.bounds is not None and not (self.kernel == GAUSSIAN and self.separable)
+
+    def is_ok(self, least_rows: int = 1) -> Array:
+        return is_sound(self.sample, least_rows) & is_valid(self.bandwidth)
+
+    def ready(self, like: Array | None = None, least_rows: int = 1) -> Ready:
+        dtype = jnp.result_type(self.bandwidth, self.bandwidth if like is None else like)
+        ok = self.is_ok(least_rows)
+        factor = to_factor(self.bandwidth * poison(ok, dtype), self.d)
+        return Ready(*clean(self.sample, ok, dtype), factor, ok)
+
+    def reach(self, factor: Array) -> Array:
+        """How far a kernel extends along each axis."""
+        return self.kernel.constants(self.d).reach * deviations(factor)
+
+    def check_images(self) -> None:
+        bounds = self.sample.bounds
+        if bounds is None or not self.needs_images or is_traced((bounds, self.bandwidth)):
+            return
+        with jax.ensure_compile_time_eval():
+            refused = too_many(image_counts(bounds, self.reach(to_factor(self.bandwidth, self.d))))
+        if refused:
+            raise ValueError(
+                f"folding this kernel at the bounds takes over {MOST_TURNS:,} mirror images; "
+                "use the Gaussian kernel with a diagonal bandwidth, which needs none."
+            )
+
+
+def read_model(sample: Sample, frame: Frame, bandwidth: ArrayLike, kernel: Kernel) -> Model:
+    array = read_bandwidth(bandwidth, frame)
+    model = Model(sample, array, kernel, is_separable(array, sample.bounded))
+    model.check_images()
+    return model

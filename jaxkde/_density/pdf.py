@@ -1,0 +1,94 @@
+"""The density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), folded at any bounds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._arrays import poison
+from jaxkde._bandwidth import log_det, whiten
+from jaxkde._bounds import image_counts, over_images
+from jaxkde._density.model import Model, Ready
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._sample import mass_of_others
+from jaxkde._sums import tiles
+from jaxkde._sums.cross import Places, gaussian_sum, log_gaussian_sum, weighted_sum
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.rows import anchor
+from jaxkde._sums.walls import locate
+
+
+@compiled("log", per_row=True)
+def density(points: Array, model: Model, *, log: bool) -> Array:
+    """f̂ or log f̂ at points of shape (..., d)."""
+    ready = model.ready(points)
+    if points.size == 0:
+        return jnp.zeros(points.shape[:-1], ready.x.dtype)
+    y = points.reshape(-1, model.d).T * poison(ready.ok, ready.x.dtype)
+    # Unusable points are moved among the rows, so that they cannot reach any other gradient.
+    centre = anchor(ready.x, ready.w)
+    usable = (jnp.abs(whiten(ready.factor, y - centre)) < tiles.FAR / model.d).all(0)
+    if ready.bounds is not None:
+        usable &= ready.bounds.contain(y)
+    usable |= ~ready.ok
+    value = _sum_at(jnp.where(usable[None], y, centre), None, model, ready, log=log)
+    value = jnp.where(usable, value, -jnp.inf if log else 0)
+    return (value + nan_where_missing(y)).reshape(points.shape[:-1])
+
+
+@compiled(per_row=True)
+def leave_one_out(model: Model) -> Array:
+    """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), and 0 for an absent row."""
+    ready = model.ready(least_rows=2)
+    return jnp.where(ready.w == 0, 0, log_without_own(None, model, ready))
+
+
+def log_without_own(chosen: Array | None, model: Model, ready: Ready) -> Array:
+    """The leave-one-out log density at the rows with these indices; by default, at all of them."""
+    x, others, own = ready.x, mass_of_others(ready.w), jnp.arange(len(ready.w))
+    if chosen is not None:
+        x, others, own = x[:, chosen], others[chosen], chosen
+    return _sum_at(x, own, model, ready, log=True) - jnp.log(others)
+
+
+def nan_where_missing(y: Array) -> Array:
+    """0 for each of the columns (d, m), or NaN, in its gradient too, for one that holds a NaN."""
+    return (jnp.where(jnp.isnan(y), y, 0) * poison(~jnp.isnan(y), y.dtype)).sum(0)
+
+
+def _sum_at(y: Array, own: Array | None, model: Model, ready: Ready, *, log: bool) -> Array:
+    x, w, bounds, factor, _ = ready
+    centre, walls = anchor(x, w), None if model.needs_images else bounds
+    rows = Places(*locate(x, centre, factor, walls), None if own is None else jnp.arange(len(w)))
+    log_height = model.kernel.constants(model.d).log_height - log_det(factor)
+
+    def places(y: Array) -> Places:
+        return Places(*locate(y, centre, factor, walls), own)
+
+    def combined(term: Callable[[Places], Array], **how: Any) -> Array:
+        if bounds is None or not model.needs_images:
+            return term(places(y))
+        counts = image_counts(bounds, model.reach(factor))
+        return over_images(lambda image: term(places(image(y))), bounds, counts, **how)
+
+    if model.kernel != GAUSSIAN:
+
+        def tile(a: Array, b: Array) -> Array:
+            return model.kernel.height(tiles.squared_distance(a, b), model.d)
+
+        total = combined(lambda at: weighted_sum(tile, at, rows, w))
+        if not log:
+            return total * jnp.exp(log_height)
+        return jnp.where(
+            total == 0, -jnp.inf, jnp.log(jnp.where(total == 0, 1, total)) + log_height
+        )
+    if not log:
+        return combined(lambda at: gaussian_sum(at, rows, w, log_height))
+    if not model.needs_images:
+        return log_gaussian_sum(places(y), rows, w) + log_height
+    top = combined(lambda at: log_gaussian_sum(at, rows, w), combine=jnp.maximum, start=-jnp.inf)
+    top = jax.lax.stop_gradient(top)
+    total = combined(lambda at: jnp.exp(jnp.minimum(log_gaussian_sum(at, rows, w) - top, 20)))
+    return jnp.log(total) + top + log_height

@@ -1,0 +1,111 @@
+"""Marginals and conditionals of a Gaussian estimate, each again a Gaussian estimate."""
+
+import dataclasses
+import numbers
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._arrays import ArrayLike, is_traced, numeric, poison
+from jaxkde._bandwidth import as_matrix, covariance, whiten
+from jaxkde._density.model import Model
+from jaxkde._frame import Frame
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._linalg import dot
+from jaxkde._sample import Sample
+from jaxkde._sums import tiles, walls
+from jaxkde._sums.devices import compiled
+
+Dims = Hashable | Sequence[Hashable]
+
+
+def marginal(model: Model, frame: Frame, dims: Dims) -> tuple[Model, Frame]:
+    if model.kernel != GAUSSIAN:
+        raise model.kernel.cannot("marginal")
+    kept = _read_dims(dims, frame)
+    rows, weights, bounds = model.sample.rows, model.sample.weights, model.sample.bounds
+    sample = Sample(rows[:, np.array(kept)], weights, bounds and bounds.take(kept))
+    bandwidth = _part(model.bandwidth, kept)
+    if is_traced(model):  # What was wrong with a dropped column is still wrong.
+        bandwidth *= poison(model.is_ok(), bandwidth.dtype)
+    return Model(sample, bandwidth, GAUSSIAN, model.separable or len(kept) == 1), frame.take(kept)
+
+
+def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tuple[Model, Frame]:
+    if model.kernel != GAUSSIAN:
+        raise model.kernel.cannot("conditional")
+    if model.needs_images:
+        raise ValueError(
+            "conditional needs each bounded column to be uncorrelated with the rest in the "
+            "bandwidth; pass a vector bandwidth, or let fit select one."
+        )
+    given = _read_dims(dims, frame)
+    kept = [k for k in range(model.d) if k not in given]
+    if not kept:
+        raise ValueError("conditional must leave at least one column; use pdf for a point.")
+    array = numeric(values, "values")
+    if array.ndim > 1 or array.size != len(given):
+        raise ValueError(f"values must hold one number for each of dims, not shape {array.shape}.")
+    at = frame.take(given).relative(array.reshape(-1), model.bandwidth.dtype)
+    rows, weights, bandwidth, ok = _condition(model, at, given=tuple(given), kept=tuple(kept))
+    if not is_traced(ok) and not ok:
+        raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
+    bounds = model.sample.bounds
+    sample = Sample(rows, weights, bounds and bounds.take(kept))
+    return dataclasses.replace(model, sample=sample, bandwidth=bandwidth), frame.take(kept)
+
+
+@compiled("given", "kept")
+def _condition(
+    model: Model, at: Array, *, given: tuple[int, ...], kept: tuple[int, ...]
+) -> tuple[Array, Array, Array, Array]:
+    """Each kernel moves along its regression line, and is weighted by its density at `at`."""
+    x, w, bounds, factor, ok = model.ready()
+    order, g, at = np.array(given + kept), len(given), at[:, None]
+    box = bounds and bounds.take(list(given))
+    ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
+    at = at * poison(ok, x.dtype)
+    root = (
+        as_matrix(factor[order])
+        if factor.ndim == 1
+        else jnp.linalg.cholesky(covariance(factor[order]))
+    )
+    u, sides = walls.locate(x[order[:g]], at, root[:g, :g], box)
+
+    exponent = jnp.where(w == 0, -jnp.inf, -(u**2).sum(0) / 2)
+    top = jax.lax.stop_gradient((exponent + jnp.log(w)).max())
+    weights = w * jnp.exp(jnp.minimum(exponent - top, 85))
+    if sides is not None:
+        weights *= walls.multiplier(sides, walls.locate(at, at, root[:g, :g], box)[1])[:, 0]
+    lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -tiles.FAR, tiles.FAR)
+    rows = (x[order[g:]] - dot(root[g:, :g], lead)).T
+    return rows, weights, root[g, g] if len(kept) == 1 else covariance(root[g:, g:]), ok
+
+
+def _part(bandwidth: Array, kept: list[int]) -> Array:
+    if bandwidth.ndim == 0:
+        return bandwidth
+    if len(kept) == 1:
+        return bandwidth[kept[0]] if bandwidth.ndim == 1 else jnp.sqrt(bandwidth[kept[0], kept[0]])
+    return bandwidth[np.ix_(*[kept] * bandwidth.ndim)]
+
+
+def _read_dims(dims: Any, frame: Frame) -> list[int]:
+    d, names = frame.origin.shape[1], frame.columns or ()
+    listed = [dims] if isinstance(dims, str) or np.ndim(dims) == 0 else list(dims)
+
+    def position(dim: Any) -> int:
+        if isinstance(dim, numbers.Integral) and -d <= int(dim) < d:
+            return int(dim) % d
+        if dim in names:
+            return names.index(dim)
+        raise ValueError(f"dims must be among {list(names or range(d))}, not {dim!r}.")
+
+    positions = [position(dim) for dim in listed]
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"dims must name at least one column, and none twice, not {dims!r}.")
+    return positions

@@ -1,0 +1,174 @@
+"""The empirical distribution function, and the Dvoretzky-Kiefer-Wolfowitz band and test."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._arrays import (
+    ArrayLike,
+    Numeric,
+    cast,
+    inspect,
+    is_traced,
+    numeric,
+    poison,
+    read_alpha,
+)
+from jaxkde._band import Band
+from jaxkde._frame import read_points
+from jaxkde._sample import Sample, clean, is_sound, read_sample
+from jaxkde._sums.cross import Places, weighted_sum
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.order import cumulative, keys_of, sort
+from jaxkde._sums.rows import extent
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DKWTest:
+    """The result of `dkw_test`.
+
+    Attributes:
+        statistic: sup |F̂ − F|, the Kolmogorov-Smirnov statistic D.
+        pvalue: The DKW bound, min(1, 2·exp(−2nD²)).
+    """
+
+    statistic: Array
+    pvalue: Array
+
+
+def ecdf(points: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """F̂(x) = Σ wᵢ [xᵢ ≤ x], with the weights normalised. For (n, d) data, ≤ in every column.
+
+    Arguments are as for `pdf`. It takes O((n + m) log n) time for one column and O(nm) for more,
+    and is differentiable in the weights.
+
+    >>> ecdf([0.0, 2.0, 5.0], [1.0, 2.0, 2.0, 5.0]).tolist()
+    [0.0, 0.75, 1.0]
+    """
+    sample, frame = read_sample(data, weights)
+    return _ecdf(read_points(points, frame), sample)
+
+
+def ecdf_band(
+    points: ArrayLike, data: ArrayLike, *, alpha: ArrayLike = 0.05, mask: ArrayLike | None = None
+) -> Band:
+    """F̂ ± √(log(2/α) / 2n), within [0, 1]. It holds the whole CDF with probability ≥ 1 − α.
+
+    Args:
+        points: Any shape, which the results share.
+        data: Shape (n,).
+        alpha: The chance that the CDF leaves the band somewhere.
+        mask: Booleans, true for the rows that count. There are no weights, because the
+            inequality fails with them.
+
+    >>> round(ecdf_band(0.0, range(-49, 51)).upper.item(), 3)
+    0.636
+    """
+    sample, frame = read_sample(data, _read_mask(mask, data))
+    _check_one_column(sample)
+    return _band(read_points(points, frame), sample, read_alpha(alpha))
+
+
+def dkw_test(
+    data: ArrayLike, cdf: Callable[[Numeric], ArrayLike], *, mask: ArrayLike | None = None
+) -> DKWTest:
+    """Tests that `data` come from a continuous `cdf`.
+
+    The p-value is under α exactly when `cdf` leaves `ecdf_band` at that α.
+
+    Args:
+        data: Shape (n,).
+        cdf: Applied elementwise to the data, as given: a NumPy array keeps its precision.
+        mask: As for `ecdf_band`.
+
+    >>> dkw_test([0.25, 0.5], lambda x: x).statistic.item()
+    0.5
+    """
+    weights = _read_mask(mask, data)
+    sample, _ = read_sample(data, weights)
+    _check_one_column(sample)
+    values = numeric(data, "data").reshape(-1)
+    xp = np if isinstance(values, np.ndarray) and not is_traced(weights) else jnp
+    if weights is not None:  # A masked row may hold anything, so `cdf` sees another in its place.
+        values = xp.where(weights, values, xp.asarray(values)[xp.argmax(weights)])
+    levels = numeric(cdf(values if values.dtype.kind == "f" else values + 0.0), "the result of cdf")
+    if levels.shape != values.shape or inspect(
+        lambda xp, u: not ((u >= 0) & (u <= 1)).all(), levels
+    ):
+        raise ValueError("cdf must return one probability, between 0 and 1, for each row.")
+    return _test(cast(levels, sample.rows.dtype), sample)
+
+
+@compiled(per_row=True)
+def _ecdf(points: Array, sample: Sample) -> Array:
+    ok = is_sound(sample, 1)
+    x, w, _ = clean(sample, ok, points.dtype)
+    if points.size == 0:
+        return jnp.zeros(points.shape[:-1], w.dtype)
+    y = points.reshape(-1, len(x)).T
+    if len(x) > 1:
+        below = weighted_sum(_all_below, Places(y), Places(x), w)
+    elif sample.weights is None:  # Counting in integers is exact at any n.
+        ranks = jnp.searchsorted(jax.lax.sort(keys_of(x[0])), keys_of(y[0]), side="right")
+        below = ranks.astype(w.dtype) / float(len(w))
+    else:
+        keys, mass = jax.lax.sort((keys_of(x[0]), w), num_keys=1, is_stable=False)
+        steps = jnp.concatenate([jnp.zeros_like(w[:1]), cumulative(mass)])
+        below = steps[jnp.searchsorted(keys, keys_of(y[0]), side="right")]
+    value = jnp.where((y >= extent(x, w)[1][:, None]).all(0) & ok, 1, below)
+    return (jnp.where(jnp.isnan(y).any(0), jnp.nan, value) * poison(ok, w.dtype)).reshape(
+        points.shape[:-1]
+    )
+
+
+def _all_below(a: Array, b: Array) -> Array:
+    each = [x[:, None] <= y[None] for x, y in zip(a, b, strict=True)]
+    return jax.tree.reduce(jnp.logical_and, each).astype(a.dtype)
+
+
+@compiled(per_row=True)
+def _band(points: Array, sample: Sample, alpha: Array) -> Band:
+    estimate = _ecdf(points, sample)
+    alpha = alpha * poison((alpha > 0) & (alpha < 1), estimate.dtype)
+    margin = jnp.sqrt(jnp.log(2 / alpha) / (2 * _count(sample))).astype(estimate.dtype)
+    return Band(estimate, jnp.maximum(estimate - margin, 0), jnp.minimum(estimate + margin, 1))
+
+
+@compiled()
+def _test(levels: Array, sample: Sample) -> DKWTest:
+    ok = is_sound(sample, 1) & ((levels >= 0) & (levels <= 1)).all()
+    levels, n = levels * poison(ok, levels.dtype), _count(sample)
+    if sample.weights is not None:
+        levels = jnp.where(sample.weights > 0, levels, 2)  # Sorts after every row that counts.
+    ranks, levels = jnp.arange(len(levels), dtype=levels.dtype), sort(levels)
+    gaps = jnp.maximum((ranks + 1) / n - levels, levels - ranks / n)
+    statistic = jnp.where(ranks < n, gaps, 0).max() * poison(ok, levels.dtype)
+    return DKWTest(statistic, jnp.minimum(2 * jnp.exp(-2 * n * statistic**2), 1))
+
+
+def _count(sample: Sample) -> Array:
+    count = len(sample.rows) if sample.weights is None else (sample.weights > 0).sum()
+    return jnp.asarray(count, sample.rows.dtype)
+
+
+def _read_mask(mask: ArrayLike | None, data: ArrayLike) -> Numeric | None:
+    if mask is None:
+        return None
+    array = numeric(mask, "mask")
+    if array.dtype != bool:
+        raise TypeError(f"mask must be booleans, not {array.dtype}; DKW does not hold for weights.")
+    if array.shape != numeric(data, "data").shape[:1]:
+        raise ValueError(f"mask must have one entry for each row, not shape {array.shape}.")
+    if inspect(lambda xp, m: not m.any(), array):
+        raise ValueError("mask leaves no rows; at least one entry must be true.")
+    return array
+
+
+def _check_one_column(sample: Sample) -> None:
+    if sample.rows.shape[1] > 1:
+        raise ValueError("the DKW inequality is for one column; pass the columns one at a time.")

@@ -1,0 +1,92 @@
+"""The density as plain functions of the data. Each is shorthand for `fit` and a method."""
+
+from jax import Array
+
+from jaxkde._arrays import ArrayLike
+from jaxkde._density.pdf import leave_one_out
+from jaxkde._kde import fit
+from jaxkde._kernels import Kernel
+from jaxkde._sample import check_two_rows
+
+
+def pdf(
+    points: ArrayLike,
+    data: ArrayLike,
+    bandwidth: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Array:
+    """The kernel density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), with the weights normalised.
+
+    Bad input raises an error where it is concrete, and gives NaN where it is traced.
+
+    Args:
+        points: For (n,) data any shape, which the result shares. For (n, d) data, shape (..., d),
+            and the result has shape (...). A NaN point gives NaN, and an infinite one 0.
+        data: Shape (n,) or (n, d), a row per observation.
+        bandwidth: The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance H.
+        weights: Non-negative, shape (n,), at any scale. A row of weight 0 is absent.
+        kernel: "gaussian", "epanechnikov", "biweight", "triweight", "uniform", or a `Kernel`.
+        bounds: (low, high), each a scalar or (d,), with ±inf for an open side. The density is 0
+            outside, and the mass that would fall there is folded back in.
+
+    >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
+    0.242
+    """
+    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).pdf(points)
+
+
+def logpdf(
+    points: ArrayLike,
+    data: ArrayLike,
+    bandwidth: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Array:
+    """log f̂(x), finite far into the tails. Arguments are as for `pdf`.
+
+    >>> round(logpdf(100.0, [0.0, 1.0], 1.0).item(), 2)
+    -4902.11
+    """
+    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).logpdf(points)
+
+
+def cdf(
+    points: ArrayLike,
+    data: ArrayLike,
+    bandwidth: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Array:
+    """The integral of f̂ up to each point, for one column. Arguments are as for `pdf`.
+
+    >>> round(cdf(1.0, [0.0], 1.0).item(), 4)
+    0.8413
+    """
+    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).cdf(points)
+
+
+def loo_logpdf(
+    data: ArrayLike,
+    bandwidth: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+) -> Array:
+    """Each row's log density without that row: log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ).
+
+    Arguments are as for `pdf`. The result has shape (n,), with 0 for a row of weight 0.
+
+    >>> [round(value, 3) for value in loo_logpdf([0.0, 2.0], 1.0).tolist()]
+    [-2.919, -2.919]
+    """
+    kde = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)
+    check_two_rows(kde._model.sample, "loo_logpdf")
+    return leave_one_out(kde._model)

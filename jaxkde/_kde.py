@@ -1,0 +1,203 @@
+"""The fitted density, and `fit`."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxkde._arrays import ArrayLike, Numeric, read_alpha, read_probabilities
+from jaxkde._band import Band
+from jaxkde._bandwidth import deviations, to_factor
+from jaxkde._density import slices
+from jaxkde._density.band import confidence_band
+from jaxkde._density.cdf import probability, quantile
+from jaxkde._density.draw import draw
+from jaxkde._density.grid import Grid, make_grid
+from jaxkde._density.levels import hdr_levels
+from jaxkde._density.model import Model, read_model
+from jaxkde._density.pdf import density
+from jaxkde._frame import Frame, check_single, read_points
+from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
+from jaxkde._sample import check_two_rows, read_sample
+from jaxkde._selection.result import Selection
+from jaxkde._selection.select import Options, select
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KDE:
+    """A kernel density estimate, made by `fit`. It is a pytree.
+
+    Attributes:
+        selection: How the bandwidth was selected; None where it was given.
+    """
+
+    selection: Selection | None
+    _model: Model
+    _frame: Frame
+
+    @property
+    def bandwidth(self) -> Array:
+        """The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance."""
+        return self._model.bandwidth
+
+    def pdf(self, points: ArrayLike) -> Array:
+        """The density at `points`. See `jaxkde.pdf`."""
+        return density(read_points(points, self._frame), self._model, log=False)
+
+    def logpdf(self, points: ArrayLike) -> Array:
+        """The log density at `points`. See `jaxkde.logpdf`."""
+        return density(read_points(points, self._frame), self._model, log=True)
+
+    def cdf(self, points: ArrayLike) -> Array:
+        """P(X ≤ x) for each of `points`, for one column."""
+        model = self._one_column("cdf")
+        return probability(read_points(points, self._frame), model, upper=False)
+
+    def sf(self, points: ArrayLike) -> Array:
+        """P(X > x), which keeps its digits in the upper tail where 1 − cdf would not."""
+        model = self._one_column("sf")
+        return probability(read_points(points, self._frame), model, upper=True)
+
+    def quantile(self, p: ArrayLike) -> Array:
+        """The inverse of `cdf`, for p of any shape. At 0 and 1, the ends of the support.
+
+        >>> round(fit([0.0], 1.0).quantile(0.975).item(), 3)
+        1.96
+        """
+        model = self._one_column("quantile")
+        level = read_probabilities(p, "p", model.bandwidth.dtype)
+        return self._in_data_units(quantile(level, model)[..., None])
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Random draws, of shape `shape` and then a row's. Differentiable in data and bandwidth.
+
+        >>> fit([[0.0, 0.0]], 1.0).sample(jax.random.key(0), 5).shape
+        (5, 2)
+        """
+        sizes = tuple(map(operator.index, np.ravel(shape)))
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"shape must not be negative, but is {shape}.")
+        return self._in_data_units(draw(key, self._single(), shape=sizes))
+
+    def marginal(self, dims: slices.Dims) -> "KDE":
+        """The density of the columns `dims`, by position or by name. Gaussian kernel only."""
+        return KDE(None, *slices.marginal(self._single(), self._frame, dims))
+
+    def conditional(self, dims: slices.Dims, values: ArrayLike) -> "KDE":
+        """The density of the other columns, where `dims` equal `values`. Gaussian kernel only.
+
+        >>> kde = fit([[0.0, 0.0]], [[1.0, 0.5], [0.5, 1.0]])
+        >>> round(kde.conditional(0, 2.0).quantile(0.5).item(), 3)
+        1.0
+        """
+        return KDE(None, *slices.conditional(self._single(), self._frame, dims, values))
+
+    def grid(
+        self,
+        size: int | Sequence[int] | None = None,
+        limits: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> Grid:
+        """The density on a regular grid; for d ≤ 3, in time linear in n.
+
+        Rows outside the limits still contribute their tails. The error is small beside the peak
+        of the density, not beside each value: use `logpdf` in the tails.
+
+        Args:
+            size: The number of nodes on every axis, or on each. 1,024, 256 and 64 for d = 1 to 3.
+            limits: (low, high), each a scalar or (d,). By default the grid takes in the data and
+                four bandwidths more, but leaves out far outliers.
+
+        >>> fit([0.0], 1.0).grid(3, (-1, 1)).density.tolist()  # doctest: +NUMBER
+        [0.242, 0.399, 0.242]
+        """
+        return make_grid(self._single(), self._frame, size, limits)
+
+    def hdr_levels(self, probs: ArrayLike) -> Array:
+        """For each probability, the density level whose upper set holds that much of the truth.
+
+        It is the weighted 1 − p quantile of the rows' leave-one-out densities.
+        """
+        model = self._single()
+        check_two_rows(model.sample, "hdr_levels")
+        return hdr_levels(read_probabilities(probs, "probs", model.bandwidth.dtype), model)
+
+    def band(self, key: Array, points: ArrayLike, *, alpha: ArrayLike = 0.05) -> Band:
+        """A band that holds the true density at all of `points` with probability about 1 − α.
+
+        Its `estimate` is the debiased one, f̂ − ½ tr(H ∇²f̂), which may dip below zero.
+        Gaussian kernel only, and no bounds.
+        """
+        model = self._single()
+        if model.kernel != GAUSSIAN:
+            raise model.kernel.cannot("band")
+        if model.sample.bounds is not None:
+            raise ValueError(
+                "band does not support bounds, because the bias at an edge is too large to "
+                "remove; transform the data to an open scale and fit without them."
+            )
+        return confidence_band(key, read_points(points, self._frame), read_alpha(alpha), model)
+
+    def __repr__(self) -> str:
+        return f"KDE(kernel={self._model.kernel.name!r}, bandwidth={self.bandwidth!r})"
+
+    def _single(self) -> Model:
+        check_single(self._frame)
+        return self._model
+
+    def _one_column(self, operation: str) -> Model:
+        if self._single().d > 1:
+            raise ValueError(f"{operation} is for one column; take kde.marginal(k) first.")
+        return self._model
+
+    def _in_data_units(self, values: Array) -> Array:
+        d = self._model.d
+        return self._frame.absolute(values, lambda: deviations(to_factor(self.bandwidth, d)))
+
+
+def fit(
+    data: ArrayLike,
+    bandwidth: ArrayLike | str = "lscv",
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    **options: Any,
+) -> KDE:
+    """A kernel density estimate of `data`, differentiable through the choice of bandwidth.
+
+    Args:
+        data: Shape (n,) or (n, d).
+        bandwidth: A bandwidth as for `pdf`, or the name of a criterion to select one by.
+        weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
+        kernel: As for `pdf`.
+        bounds: As for `pdf`.
+        **options: The other keywords of `select_bandwidth`.
+
+    >>> from jaxkde.datasets import faithful
+    >>> round(fit(faithful()).pdf([4.4, 80.0]).item(), 3)
+    0.04
+    """
+    kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds)
+    if not isinstance(bandwidth, str):
+        if options:
+            raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
+        return KDE(None, jax.tree.map(_own, read_model(sample, frame, bandwidth, kernel)), frame)
+    if bandwidth != "lscv" and options.get("criterion", bandwidth) != bandwidth:
+        raise TypeError("name the criterion once, as bandwidth or as criterion.")
+    selection = select(sample, frame, kernel, Options(**{"criterion": bandwidth, **options}))
+    model = Model(sample, selection.bandwidth, kernel, separable=True)
+    model.check_images()
+    return KDE(selection, jax.tree.map(_own, model), frame)
+
+
+def _own(array: Numeric) -> Numeric:
+    """A device array that the caller's later changes to a NumPy array cannot reach."""
+    if not isinstance(array, np.ndarray):
+        return array
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array.copy())

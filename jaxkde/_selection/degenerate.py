@@ -1,0 +1,67 @@
+"""Errors for data that no bandwidth suits, naming the columns at fault."""
+
+from typing import NoReturn
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxkde._frame import Frame
+from jaxkde._sample import Sample, clean
+from jaxkde._selection.scales import LEAST_SIZE
+from jaxkde._selection.spread import robust_root
+from jaxkde._selection.structure import Structure
+from jaxkde._sums.devices import compiled
+
+
+def check_shape(sample: Sample, structure: Structure) -> None:
+    n, d = sample.rows.shape
+    least = max(2, d + (structure.name == "full"))
+    if n < least:
+        transpose = " If each column is an observation, pass the transpose." if d > n else ""
+        raise ValueError(
+            f"selecting a bandwidth for {d} column(s) needs at least {least} rows, but data has "
+            f"{n}; add rows or give a bandwidth.{transpose}"
+        )
+
+
+def explain(sample: Sample, frame: Frame, structure: Structure) -> NoReturn:
+    """Raises the reason why a search on concrete, checked input came back INVALID."""
+    size, root = jax.device_get(_summary(sample))
+    root = np.nan_to_num(root.astype(np.float64))
+    dtype = sample.rows.dtype
+
+    def named(mask: np.ndarray) -> str:
+        names = frame.columns or range(len(mask))
+        return f"column(s) {[name for name, hit in zip(names, mask, strict=True) if hit]}"
+
+    if size < LEAST_SIZE:
+        raise ValueError(
+            f"the weights give an effective sample size of {size:.3g}, and selecting a bandwidth "
+            "needs 2; spread the weights or give a bandwidth."
+        )
+    sd = np.linalg.norm(root, axis=1)
+    if (sd == 0).any():
+        raise ValueError(
+            f"data is constant in {named(sd == 0)}, so no bandwidth suits it; "
+            "drop what is constant or give a bandwidth."
+        )
+    directions, lengths, _ = np.linalg.svd(root / sd[:, None])
+    flat = lengths < 100 * np.finfo(dtype).eps ** 0.5
+    if structure.name == "full" and flat.any():
+        involved = np.abs(directions[:, flat]).max(1) > 0.01
+        raise ValueError(
+            f"{named(involved)} are collinear, as far as a {dtype} "
+            "matrix can tell, so no full bandwidth suits them; drop one, or pass "
+            "structure='diagonal'."
+        )
+    raise ValueError(
+        f"the bandwidth for columns with standard deviations {sd.tolist()} does not fit in "
+        f"{dtype}; rescale the data or enable jax_enable_x64."
+    )
+
+
+@compiled()
+def _summary(sample: Sample) -> tuple[Array, Array]:
+    x, w, _ = clean(sample)
+    return 1 / (w**2).sum(), robust_root(x, w, full=True)

@@ -1,0 +1,155 @@
+"""The one optimiser loop, and the derivative of the minimum that it finds."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxkde._lanes import choose, lane_by_lane
+from jaxkde._linalg import dot
+from jaxkde._selection.optimizer import shorten
+from jaxkde._selection.result import Status, first_of
+from jaxkde._selection.structure import Structure
+
+# (factor, args) → (loss, two numbers to report). The loss has curvature near 1 at its minimum, so
+# that its gradient estimates the relative error of the bandwidth.
+Objective = Callable[[Array, Any], tuple[Array, Array]]
+
+_RUNNING = -1
+# Steps without a new least loss or slope, after which a descent is only chasing rounding errors.
+_PATIENCE = 60
+
+
+class Method(NamedTuple):
+    """How to descend. Static."""
+
+    structure: Structure
+    optimizer: optax.GradientTransformation
+    max_steps: int
+    bounded: bool = True
+    trace: bool = False
+
+
+class Descent(NamedTuple):
+    factor: Array
+    report: Array  # (2,): what the objective reported there. The first entry is traced.
+    steps: Array
+    status: Array  # CONVERGED, COLLAPSED (out of bounds, or not finite), STALLED or MAX_STEPS.
+    trace: tuple[Array, Array] | None  # Factors and values, at the start and after each step.
+
+
+class _State(NamedTuple):
+    result: Descent
+    params: Array
+    memory: Any
+    least: Array  # The least loss and the least slope so far,
+    idle: Array  # and the steps since each last fell.
+
+
+def begin(factor: Array, method: Method) -> Descent:
+    """A descent that has yet to take a step."""
+    trace, slots = None, method.max_steps + 1
+    if method.trace:
+        trace = jnp.zeros_like(factor, shape=(slots, *factor.shape)), jnp.zeros(slots, factor.dtype)
+    report = jnp.zeros(2, factor.dtype)
+    return Descent(jax.lax.stop_gradient(factor), report, jnp.int32(0), jnp.int32(_RUNNING), trace)
+
+
+def descend(
+    objective: Objective,
+    args: Any,
+    start: Descent,
+    method: Method,
+    allowed: Callable[[Array], Array] = lambda _: jnp.array(True),
+    noise: Callable[[Array], Array | float] = lambda _: 0.0,
+) -> Descent:
+    """Carries on from `start` while `allowed(factor)`. Not differentiable: see `at_minimum`.
+
+    It aims for a gradient near the square root of the dtype's precision. It settles for a larger
+    one, plus the rounding error `noise(factor)`, once the gradient has stopped shrinking.
+    """
+    args, start = jax.lax.stop_gradient((args, start))
+    optimizer = optax.with_extra_args_support(method.optimizer)
+    move, dtype = method.structure.move, start.factor.dtype
+    aim, enough = (2e-4, 3e-3) if dtype == jnp.float32 else (1e-8, 1e-5)
+
+    def iterate(state: _State) -> _State:
+        factor, _, steps, _, trace = state.result
+
+        def loss(params: Array) -> tuple[Array, Array]:
+            return objective(move(factor, params - state.params), args)
+
+        (value, reported), grad = jax.value_and_grad(loss, has_aux=True)(state.params)
+        if trace is not None:
+            trace = trace[0].at[steps].set(factor), trace[1].at[steps].set(reported[0])
+        slope = jnp.abs(grad).max()
+        now = jnp.stack([value, slope])
+        idle = jnp.where(now < state.least, 0, state.idle + 1)
+        last = steps >= method.max_steps
+        settled = ((idle[1] >= 3) | last) & (slope < enough + noise(factor))
+        status = first_of(
+            (~(allowed(factor) & jnp.isfinite(now).all()), Status.COLLAPSED),
+            ((slope < aim) | settled, Status.CONVERGED),
+            (last, Status.MAX_STEPS),
+            (idle.min() >= _PATIENCE, Status.STALLED),
+            otherwise=_RUNNING,
+        )
+
+        def update() -> tuple[Array, Any]:
+            extra = {"value": value, "grad": grad, "value_fn": lambda params: loss(params)[0]}
+            step, memory = optimizer.update(grad, state.memory, state.params, **extra)
+            return (shorten(step) if method.bounded else step).astype(grad.dtype), memory
+
+        running = status == _RUNNING
+        step, memory = jax.lax.cond(running, update, lambda: (jnp.zeros_like(grad), state.memory))
+        result = Descent(move(factor, step), reported, steps + running, status, trace)
+        return _State(result, state.params + step, memory, jnp.minimum(now, state.least), idle)
+
+    def run() -> Descent:
+        params = jnp.zeros(method.structure.size, dtype)
+        state = _State(
+            result=start._replace(status=jnp.int32(_RUNNING)),
+            params=params,
+            memory=optimizer.init(params),
+            least=jnp.full(2, jnp.inf, dtype),
+            idle=jnp.zeros(2, jnp.int32),
+        )
+        return jax.lax.while_loop(lambda s: s.result.status == _RUNNING, iterate, state).result
+
+    return lane_by_lane(run)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def at_minimum(
+    objective: Objective, structure: Structure, factor: Array, args: Any, found: Array
+) -> Array:
+    """`factor`, with the derivative in `args` that keeps the objective's gradient at zero.
+
+    Where not `found`, the derivative is 0.
+    """
+    return factor
+
+
+@at_minimum.defjvp
+def _at_minimum_jvp(
+    objective: Objective, structure: Structure, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    _, args, found = primals
+    factor = at_minimum(objective, structure, *primals)  # So that higher derivatives are right.
+    zero = jnp.zeros(structure.size, factor.dtype)
+    identity = jnp.eye(structure.size, dtype=factor.dtype)
+    slope = jax.grad(lambda step, args: objective(structure.move(factor, step), args)[0])
+
+    def column(direction: Array) -> Array:
+        return jax.jvp(lambda step: slope(step, args), (zero,), (direction,))[1]
+
+    hessian = jax.lax.map(jax.checkpoint(column, prevent_cse=False), identity)
+    push = jax.jvp(lambda args: slope(zero, args), (args,), (tangents[1],))[1]
+    hessian, push = choose(found, (hessian, push), (identity, zero))
+    hessian += jnp.diag(jnp.diag(hessian) == 0)  # A parameter at its cap does not move.
+    step = -dot(jnp.linalg.inv(hessian), push)
+    return factor, jax.jvp(lambda step: structure.move(factor, step), (zero,), (step,))[1]

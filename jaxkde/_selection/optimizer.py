@@ -1,0 +1,61 @@
+"""The default optimiser: L-BFGS with a bounded step in place of a line search.
+
+A line search compares values, and near a minimum float32 cannot tell them apart. It can also leap
+over the minimum that we want, into the collapse beyond it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+# No parameter moves further than this in one step.
+LONGEST_STEP = 0.25
+
+
+def default_optimizer() -> optax.GradientTransformationExtraArgs:
+    return optax.chain(_damped_lbfgs(), optax.scale(-1.0), _trust_region())
+
+
+def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
+    return step * (longest / jnp.maximum(jnp.abs(step).max(), longest))
+
+
+def _damped_lbfgs() -> optax.GradientTransformation:
+    """`optax.scale_by_lbfgs`, kept positive definite on the concave slopes far from a minimum."""
+    lbfgs = optax.scale_by_lbfgs(memory_size=12)
+
+    def update(grad: Array, state: Any, params: Array) -> tuple[Array, Any]:
+        step = params - state.params
+        curvature = (step * (grad - state.updates)).sum()
+        # Enough curvature that the model's next move along `step` is of the longest length.
+        needed = jnp.abs((step * grad).sum()) * jnp.abs(step).max() / LONGEST_STEP
+        extra = jnp.maximum(jnp.abs(curvature), needed) - curvature
+        length = jnp.maximum((step**2).sum(), jnp.finfo(step.dtype).tiny)
+        return lbfgs.update(
+            grad, state._replace(updates=state.updates - extra / length * step), params
+        )
+
+    return optax.GradientTransformation(lbfgs.init, update)
+
+
+class _Trust(NamedTuple):
+    value: Array
+    radius: Array
+
+
+def _trust_region() -> optax.GradientTransformationExtraArgs:
+    """Bounds each step: more tightly after one that went uphill by more than rounding."""
+
+    def init(params: Array) -> _Trust:
+        return _Trust(jnp.array(jnp.inf, params.dtype), jnp.array(LONGEST_STEP, params.dtype))
+
+    def update(
+        step: Array, state: _Trust, params: Array, *, value: Array, **_: Any
+    ) -> tuple[Array, _Trust]:
+        uphill = value > state.value + 16 * jnp.finfo(step.dtype).eps * jnp.abs(value)
+        radius = jnp.where(uphill, state.radius / 3, jnp.minimum(1.5 * state.radius, LONGEST_STEP))
+        return shorten(step, radius), _Trust(value, radius)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,138 @@
+"""`select_bandwidth`: checks a request, and hands it to the compiled selector."""
+
+import numbers
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, is_traced
+from jaxkde._bandwidth import read_bandwidth
+from jaxkde._frame import Frame
+from jaxkde._kernels import Kernel, read_kernel
+from jaxkde._sample import Sample, read_sample
+from jaxkde._selection.degenerate import check_shape, explain
+from jaxkde._selection.descent import Method
+from jaxkde._selection.optimizer import default_optimizer
+from jaxkde._selection.plan import Plan
+from jaxkde._selection.result import Selection, Status
+from jaxkde._selection.search import search
+from jaxkde._selection.structure import STRUCTURES, Structure
+from jaxkde._sums import devices
+from jaxkde._sums.engines import uses_fft
+
+CRITERIA = ("lscv", "plugin", "normal")
+_DEFAULT_OPTIMIZER = default_optimizer()  # One object, so that compiled searches are reused.
+_MAX_STEPS = 1000
+
+
+class Options(NamedTuple):
+    """The keywords that `fit` shares with `select_bandwidth`."""
+
+    criterion: str = "lscv"
+    structure: str = "full"
+    method: str = "auto"
+    optimizer: optax.GradientTransformation | None = None
+    init: ArrayLike | None = None
+    max_steps: int = _MAX_STEPS
+    guard: bool = True
+    trace: bool = False
+
+
+def select_bandwidth(
+    data: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    kernel: str | Kernel = "gaussian",
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    criterion: str = "lscv",
+    structure: str = "full",
+    method: str = "auto",
+    optimizer: optax.GradientTransformation | None = None,
+    init: ArrayLike | None = None,
+    max_steps: int = _MAX_STEPS,
+    guard: bool = True,
+    trace: bool = False,
+) -> Selection:
+    """Chooses a bandwidth: by default, the local minimum of LSCV below an oversmoothed start.
+
+    The result is differentiable in `data` and `weights`. Data that no bandwidth suits, such as a
+    constant column, raise an error; under a JAX transform they give NaN and `Status.INVALID`.
+
+    Args:
+        data: Shape (n,) or (n, d).
+        weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
+        kernel: As for `pdf`. The search is for a Gaussian, whose bandwidth is then converted.
+        bounds: As for `pdf`. A bounded column gets no covariance with the others, and a
+            bandwidth no greater than its width.
+        criterion: "lscv", "plugin", or "normal" for the normal reference on a robust scale.
+        structure: "full", "diagonal", or "scalar" for H = h²I.
+        method: "exact", "fft" (d ≤ 3, in time linear in n), or "auto" for the faster.
+        optimizer: Any optax optimiser. None is L-BFGS with a bounded step.
+        init: A bandwidth to start from.
+        max_steps: The most optimiser steps to take.
+        guard: Return the plug-in bandwidth where LSCV has no sound minimum, as on tied data.
+            False gives the raw descent, which may collapse.
+        trace: Record the bandwidth and the criterion at each step.
+
+    >>> from jaxkde.datasets import faithful
+    >>> result = select_bandwidth(faithful()[:, 0])
+    >>> round(result.bandwidth.item(), 3), result.converged.item()
+    (0.103, True)
+    """
+    options = Options(criterion, structure, method, optimizer, init, max_steps, guard, trace)
+    return select(*read_sample(data, weights, bounds), read_kernel(kernel), options)
+
+
+def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Selection:
+    criterion, structure, method, optimizer, init, max_steps, guard, trace = options
+    check_choice("criterion", criterion, CRITERIA)
+    check_choice("structure", structure, STRUCTURES)
+    if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
+        raise ValueError(f"max_steps must be a Python integer >= 0, not {max_steps!r}.")
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be like optax.adam(0.05), or None, not {optimizer!r}.")
+    if criterion != "lscv" and (optimizer is not None or init is not None or trace):
+        raise ValueError(
+            f"criterion={criterion!r} runs no search, so leave out optimizer, init and trace."
+        )
+    shape = Structure(structure, sample.rows.shape[1], sample.bounded)
+    check_shape(sample, shape)
+    if init is not None:
+        init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)
+
+    fft = uses_fft(method, *sample.rows.shape, bounded=sample.bounds is not None)
+    descent = Method(
+        shape, optimizer or _DEFAULT_OPTIMIZER, int(max_steps), bool(guard), bool(trace)
+    )
+    plan = Plan(
+        criterion,
+        fft,
+        descent,
+        bool(guard),
+        kernel.canonical_ratio(shape.d),
+        scalar_result=not frame.event_shape,
+    )
+    result = search(_padded(sample), init, plan)
+    if not is_traced(result) and int(result.status) == Status.INVALID:
+        explain(sample, frame, shape)
+    return result
+
+
+def _padded(sample: Sample) -> Sample:
+    """The sample, with absent rows added so that samples of like size compile once."""
+    rows, weights = sample.rows, sample.weights
+    n = len(rows)
+    if is_traced(sample) or n > 2**16 or devices.count() > 1:
+        return sample
+    # Up to 1,024 rows a search takes milliseconds, so those sizes share just three programs.
+    step = 256 if n <= 512 else max(512, 2 ** (n.bit_length() - 4))
+    if weights is None:
+        weights = np.ones(n, rows.dtype)
+
+    def pad(array: Numeric) -> Numeric:
+        xp = np if isinstance(array, np.ndarray) else jnp
+        return xp.pad(array, [(0, -n % step)] + [(0, 0)] * (array.ndim - 1))
+
+    return Sample(pad(rows), pad(weights), sample.bounds)

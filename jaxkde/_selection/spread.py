@@ -1,0 +1,92 @@
+"""How wide the data are, and how coarsely they were recorded.
+
+Nothing here sorts or gathers the rows: each statistic is a few reductions over them, so it is
+linear in n, does not depend on their order, and works on sharded data.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._bandwidth import diagonal, whiten
+from jaxkde._linalg import divide, dot
+from jaxkde._sums.order import quantiles
+from jaxkde._sums.rows import extent, over_rows
+
+# Just inside the quartiles, so that equal weights do not balance exactly on a step of the ECDF.
+_LOWER_QUARTILE = 0.25 + 3e-5
+_OUTLIER_IQRS = 5.0
+# Values this close, in standard deviations, are one value that arithmetic has blurred.
+_TIE = 1e-6
+
+
+def robust_root(x: Array, w: Array, *, full: bool) -> Array:
+    """A lower-triangular root of the covariance S, with far outliers pulled in to 5 IQRs.
+
+    Each outlier moves along its own ray, which keeps any linear relation between the columns.
+    Unless `full`, the root is diagonal. A constant column gives a row of zeros.
+    """
+    low, high = quantiles(x, w, jnp.array([_LOWER_QUARTILE, 1 - _LOWER_QUARTILE], x.dtype))
+    centre, (least, most) = low / 2 + high / 2, extent(x, w)
+    reach = stop_gradient(jnp.maximum(most - centre, centre - least))
+    unit = jnp.where(high > low, high - low, jnp.where(reach > 0, reach, 1))
+
+    def pulled(x: Array, w: Array, centre: Array, unit: Array) -> tuple[Array, Array]:
+        z = divide(jnp.where((w > 0)[None], x - centre[:, None], 0), unit[:, None])
+        return z, _OUTLIER_IQRS / jnp.maximum(jnp.abs(z).max(0), _OUTLIER_IQRS)
+
+    def first_moment(x: Array, w: Array, scale: tuple[Array, Array]) -> tuple[Array, Array]:
+        z, pull = pulled(x, w, *scale)
+        return dot(z, pull * pull * w), (pull * pull * w).sum()
+
+    def second_moment(x: Array, w: Array, shared: tuple[Array, ...]) -> Array:
+        z, pull = pulled(x, w, *shared[:2])
+        z = whiten(shared[3], (z - shared[2][:, None]) * pull[None])
+        return dot(z * w[None], z.T) if full else jnp.diag(dot(z**2, w))
+
+    def covariance_in(frame: Array) -> Array:
+        return over_rows(second_moment, x, w, (centre, unit, mean, frame)) / (1 - (w**2).sum())
+
+    mean = jnp.divide(*over_rows(first_moment, x, w, (centre, unit)))
+    gram = covariance_in(jnp.ones_like(unit))
+    sd = jnp.sqrt(diagonal(gram))
+    if not full:
+        return jnp.diag(unit * sd)
+    # One Cholesky factorisation cannot see a correlation within eps of 1. A second one can, on
+    # data that a rough first has already sphered.
+    identity, eps = jnp.eye(len(x), dtype=x.dtype), jnp.finfo(x.dtype).eps
+    rough = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(sd > 0, 1e-3 * sd**2, 1)))
+    gram = covariance_in(rough)
+    fine = jnp.linalg.cholesky(gram + identity * (4 * eps * gram + eps**2))
+    return jnp.where(sd > 0, unit, 0)[:, None] * dot(rough, fine)
+
+
+def rounding_step(x: Array, w: Array, sd: Array) -> Array:
+    """For each column, the lower decile of the gaps between its values; 0 unless it has ties."""
+    # Not vmap, which would hold index arrays for every column at once.
+    return jax.lax.map(
+        lambda column: _rounding_step(column[0], w, column[1]), (x, stop_gradient(sd) * _TIE)
+    )
+
+
+def _rounding_step(x: Array, w: Array, tie: Array) -> Array:
+    # A hash table that keeps the least and greatest value in each slot holds nearly every
+    # distinct value of a column that has few. If it has many, the step is too small to matter.
+    bits = min(12, (len(x) - 1).bit_length() + 1)
+    code = jax.lax.bitcast_convert_type(jnp.round(x / tie).astype(jnp.float32) + 0.5, jnp.uint32)
+    code = (code ^ (code >> 15)) * jnp.uint32(0x9E3779B1)
+    slot = jnp.where(w > 0, code >> (32 - bits), 2**bits)  # Out of range: dropped.
+    empty = jnp.full(2**bits, jnp.inf, x.dtype)
+    low, high = empty.at[slot].min(x), (-empty).at[slot].max(x)
+    count = jnp.zeros(2**bits, jnp.int32).at[slot].add(1)
+    # A stray tie is only two floats colliding.
+    tied = ((count > 1) & (high - low <= tie)).sum() > 0.01 * (count > 0).sum()
+
+    values = jnp.sort(jnp.concatenate([low, jnp.where(count > 0, high, jnp.inf)]))
+    gaps = jnp.where(values[1:] < jnp.inf, jnp.diff(values), 0)
+    wide = gaps > tie
+    # Tiny gaps that add up to a distance are a dense cluster, not copies of one value.
+    dense = jnp.where(wide, 0, gaps).sum() > 4 * tie * (wide.sum() + 1)
+    decile = jnp.sort(jnp.where(wide, gaps, jnp.inf))[wide.sum() // 10]
+    return jnp.where(tied & ~dense & wide.any(), decile, 0)

@@ -1,0 +1,1 @@
+"""Sums of a kernel over pairs of points. Only this package knows about tiles and platforms."""

@@ -1,0 +1,88 @@
+"""The sums of `Pairs` for a Gaussian that is folded at bounds."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._bandwidth import covariance, deviations, diagonal, log_det
+from jaxkde._bounds import Bounds, Image, image_counts, over_images
+from jaxkde._kernels import GAUSSIAN_REACH
+from jaxkde._linalg import divide, dot
+from jaxkde._sums.cross import Places, gaussian_sum
+from jaxkde._sums.pairs import Pairs
+from jaxkde._sums.rows import anchor
+from jaxkde._sums.walls import locate
+
+
+class Folded(NamedTuple):
+    """For an H in which each bounded column is uncorrelated with the rest."""
+
+    columns: Array  # (d, n)
+    weights: Array  # (n,)
+    bounds: Bounds
+
+    def near(self, factor: Array) -> "Folded":
+        return self
+
+    def resolves(self, factor: Array) -> bool:
+        return True
+
+    def gradient_noise(self, factor: Array) -> Array:
+        return Pairs(self.columns, self.weights).gradient_noise(factor)
+
+    def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
+        # Two folded Gaussians convolve into one, as plain ones do.
+        others = self._total(factor, skip_own=True, log_scale=len(factor) / 2 * math.log(2))
+        return self._total(math.sqrt(2) * factor) - beta * others, diagonal(factor)
+
+    # By the heat equation, a Gaussian's second derivative in x is twice its derivative in H.
+
+    def laplacian_cubed(self, factor: Array) -> Array:
+        def heated(t: Array) -> Array:
+            return self._total(jnp.sqrt(t) * factor) * t ** (-len(factor) / 2)
+
+        return 8 * jax.jacfwd(jax.jacfwd(jax.jacfwd(heated)))(jnp.ones((), factor.dtype))
+
+    def curvature(self, factor: Array, entries: tuple[np.ndarray, np.ndarray]) -> Array:
+        def heated(change: Array) -> Array:
+            lower = jnp.zeros_like(factor).at[entries].set(change)
+            shape = jnp.linalg.cholesky(jnp.eye(len(factor), dtype=factor.dtype) + lower + lower.T)
+            return self._total(dot(factor, shape)) * jnp.exp(-log_det(shape))
+
+        return jax.jacfwd(jax.jacfwd(heated))(jnp.zeros(len(entries[0]), factor.dtype))
+
+    def _total(self, factor: Array, *, skip_own: bool = False, log_scale: float = 0.0) -> Array:
+        x, w, bounds = self
+        rows = Places(
+            *locate(x, anchor(x, w), factor, bounds), jnp.arange(len(w)) if skip_own else None
+        )
+        return dot(gaussian_sum(rows, rows, w, log_scale), w)
+
+
+class Mirrored(NamedTuple):
+    """`overlap` for any H, as a sum over mirror images. Its cost is exponential in the bounds."""
+
+    columns: Array
+    weights: Array
+    bounds: Bounds
+
+    def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
+        x, w, bounds = self
+        centre, scale = anchor(x, w), diagonal(factor)
+
+        def total(image: Image, root: Array, number: Array | None) -> Array:
+            points, rows = (Places(*locate(y, centre, root, None), number) for y in (image(x), x))
+            log_scale = jnp.log(divide(math.sqrt(2) * scale, diagonal(root))).sum()
+            return dot(gaussian_sum(points, rows, w, log_scale), w)
+
+        def term(image: Image) -> Array:
+            # A kernel and its mirror image convolve into a Gaussian of covariance H + SHS.
+            both = jnp.linalg.cholesky(covariance(factor) * (1 + image.sign * image.sign.T))
+            return total(image, both, None) - beta * total(image, factor, jnp.arange(len(w)))
+
+        counts = image_counts(bounds, math.sqrt(2) * GAUSSIAN_REACH * deviations(factor))
+        return over_images(term, bounds, counts), scale
