@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy import linalg
+
+import jaxkde
+
+DATA = Path(__file__).parent / "data"
+REFERENCE = json.loads((DATA / "reference.json").read_text())
+
+
+def real_data(name):
+    """A data set of shape (n, d)."""
+    if name == "faithful_eruptions":
+        return jaxkde.datasets.faithful()[:, :1]
+    if name in jaxkde.datasets.__all__:
+        return getattr(jaxkde.datasets, name)()
+    return np.loadtxt(DATA / f"{name}.csv", delimiter=",", skiprows=1, ndmin=2)
+
+
+def widths(H, other):
+    """The least to the greatest ratio, over directions, of two bandwidths' standard deviations."""
+    H, other = np.asarray(H, float), np.asarray(other, float)
+    return np.sqrt(linalg.eigvalsh(H, other)) if H.ndim == 2 else np.atleast_1d(H / other)
+
+
+def assert_same_bandwidth(H, other, tolerance):
+    np.testing.assert_allclose(widths(H, other), 1, atol=tolerance, rtol=0)
+
+
+def random_covariance(rng, d):
+    root = rng.normal(size=(d, d)) / np.sqrt(d)
+    return 0.2 * (root @ root.T + np.eye(d))
+
+
+def assert_derivatives(f, args, rng, *, step=1e-4, rtol=1e-5):
+    """Checks a scalar f along a random line: forward and reverse, first and second order."""
+
+    def direction(arg):
+        v = rng.normal(size=np.shape(arg))
+        is_matrix = v.ndim == 2 and v.shape[0] == v.shape[1]
+        return (v + v.T) / 10 if is_matrix else v * np.minimum(np.abs(arg), 1)
+
+    directions = [direction(arg) for arg in args]
+
+    def along(t):
+        return f(*(arg + t * v for arg, v in zip(args, directions, strict=True)))
+
+    value = jax.jit(along)
+    slope = jax.jit(jax.grad(along))
+    first = (value(step) - value(-step)) / (2 * step)
+    second = (slope(step) - slope(-step)) / (2 * step)
+    assert first != 0
+    np.testing.assert_allclose(slope(0.0), first, rtol=rtol)
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(along))(0.0), first, rtol=rtol)
+    np.testing.assert_allclose(jax.jit(jax.grad(slope))(0.0), second, rtol=rtol)
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(slope))(0.0), second, rtol=rtol)

@@ -1,0 +1,79 @@
+"""Checks sharded calls against unsharded ones, in a process whose devices it sets up itself.
+
+Usage: sharded.py AXES CALLS [PORT PROCESS]. With a port, this is one of two processes.
+"""
+
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxkde
+
+N = 1204  # 1,201 rows, padded with absent ones to divide by four.
+H = np.array([[0.2, 0.05], [0.05, 0.1]], np.float32)
+CALLS = {
+    "pdf": lambda x, w, p: jaxkde.pdf(p, x, H, weights=w),
+    "logpdf": lambda x, w, p: jaxkde.logpdf(10 * p, x, H, weights=w),
+    "odd points": lambda x, w, p: jaxkde.logpdf(np.ones((3, 2)), x, H, weights=w),
+    "loo_logpdf": lambda x, w, p: jaxkde.loo_logpdf(x, H, weights=w),
+    "lscv": lambda x, w, p: jaxkde.lscv(x, H, weights=w),
+    "lscv by fft": lambda x, w, p: jaxkde.lscv(x, H, weights=w, method="fft"),
+    "grid": lambda x, w, p: jaxkde.fit(x, H, weights=w).grid().interpolate(p),
+    "select": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w).bandwidth,
+    "select by fft": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w, method="fft").bandwidth,
+    "fallback": lambda x, w, p: jaxkde.select_bandwidth((2 * x).round(), weights=w).bandwidth,
+}
+
+
+def assert_shards_match(sharded, whole):
+    for shard in sharded.addressable_shards:
+        expected = np.asarray(whole)[shard.index]
+        np.testing.assert_allclose(shard.data, expected, atol=2e-3 * np.abs(whole).max())
+
+
+def check(call, mesh, arrays):
+    def both(*arrays):
+        value, pull_back = jax.vjp(call, *arrays)
+        return value, pull_back(value)
+
+    value, slopes = jax.jit(both)(*arrays)
+    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    placed = [jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays]
+    value, slopes = jax.device_get((value, slopes))
+    with jax.set_mesh(mesh):
+        assert_shards_match(call(*placed), value)
+        program = jax.jit(both).lower(*placed).compile()
+        jax.tree.map(assert_shards_match, program(*placed), (value, slopes))
+    # Each device's program works on a quarter of the rows, and never on all of them.
+    assert re.search(rf"[\[,]{N // 4}[\],]", program.as_text())
+    assert not re.search(rf"f32\[[\d,]*\b{N}\b", program.as_text())
+
+
+def main(axes, calls, port=None, process=None):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2 if port else 4)
+    if port:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address,
+            num_processes=2,
+            process_id=int(process),
+            coordinator_bind_address=address,
+            cluster_detection_method="deactivate",
+        )
+    mesh = {
+        "explicit": lambda: jax.make_mesh((4,), ("rows",), (AxisType.Explicit,)),
+        "auto": lambda: jax.make_mesh((2, 2), ("hosts", "chips"), (AxisType.Auto,) * 2),
+    }[axes]()
+    rng = np.random.default_rng(0)
+    x, w, p = rng.normal(size=(N, 2)), 0.5 + rng.random(N), rng.normal(size=(52, 2))
+    w[-3:] = 0
+    for name in calls.split(","):
+        check(CALLS[name], mesh, [a.astype(np.float32) for a in (x, w, p)])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

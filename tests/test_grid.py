@@ -1,0 +1,138 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import random_covariance
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.interpolate import RegularGridInterpolator
+
+from jaxkde import fit
+
+N = 20_000
+
+
+def nodes(grid):
+    return np.stack(np.meshgrid(*grid.axes, indexing="ij"), -1)
+
+
+def assert_right(kde, grid, tolerance=1e-3):
+    exact = kde.pdf(nodes(grid))
+    assert grid.density.min() >= 0
+    assert_allclose(grid.density, exact, atol=tolerance * exact.max(), rtol=0)
+
+
+@pytest.mark.parametrize(("d", "size"), [(1, 1024), (2, (64, 48)), (3, 16)])
+@pytest.mark.parametrize(
+    ("scale", "limits"),
+    [(0.3, None), (0.3, (-0.5, 1.5)), (0.3, (-40, 40)), (30, (0, 0.1)), (0.003, (-3, 3))],
+    ids=["default", "cropped", "wide limits", "wide kernel", "coarse grid"],
+)
+def test_grid_matches_pdf(d, size, scale, limits, rng):
+    data, H = rng.normal(size=(N, d)), scale**2 * random_covariance(rng, d)
+    if scale < 0.01:  # Put mass beside the nodes, so that there is something to get wrong.
+        data[::2] = -3 + 2 * scale * data[::2]
+    kde = fit(data, H, weights=rng.random(N))
+    assert_right(kde, kde.grid(size, limits), 2e-3 if d == 3 else 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [0.2, 0.02])
+def test_strong_correlation(scale, rng):
+    H = np.array([[1, 0.999], [0.999, 1]])
+    kde = fit(rng.multivariate_normal([0, 0], H, N), scale**2 * H, weights=np.ones(N))
+    assert_right(kde, kde.grid((64, 48)))
+
+
+@pytest.mark.slow
+def test_a_kernel_too_thin_for_the_fft_and_too_long_to_stamp(rng):
+    kde = fit(rng.normal(size=(N, 2)), [[1, 0.99999], [0.99999, 1]], weights=np.ones(N))
+    assert_right(kde, kde.grid((64, 48)))
+
+
+def test_small_samples_and_four_columns_are_exact(rng):
+    kde = fit(rng.normal(size=(30, 4)), 0.7)
+    grid = kde.grid(5)
+    assert grid.density.shape == (5,) * 4
+    assert_right(kde, grid, 1e-5)
+
+
+def test_no_wrap_around(rng):
+    grid = fit(0.99 + 0.01 * rng.random(N), 0.02).grid(1024, (0, 1))
+    assert grid.density[:700].max() < 1e-6 * grid.density.max()
+
+
+def test_default_limits_show_the_bulk(rng):
+    for n in 20, N:
+        data = rng.normal(size=n)
+        grid = fit(data, 0.3).grid()
+        assert_allclose(np.trapezoid(grid.density, grid.axes[0]), 1, atol=1e-3)
+        data[0] = 1e6
+        grid = fit(data, 0.3).grid()
+        assert grid.axes[0][-1] < 10
+        assert_allclose(np.trapezoid(grid.density, grid.axes[0]), 1 - 1 / n, atol=1e-3)
+
+
+def test_absent_rows_do_not_set_the_limits(rng):
+    data = rng.normal(size=N)
+    grid = fit(np.r_[data, np.nan, 7], 0.3, weights=np.r_[np.ones(N), 0, 0]).grid()
+    assert_allclose(grid.density, fit(data, 0.3).grid().density, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_cell_keeps_counting_past_two_to_the_24():
+    grid = fit(jnp.zeros(2**24 + 2**22), 1.0).grid(3, (-1, 1))
+    assert_allclose(grid.density[1], 0.39894, rtol=1e-3)
+
+
+def test_interpolation(rng):
+    kde = fit(rng.normal(size=(100, 2)) + 100, 0.5)
+    grid, points = kde.grid(), 100 + rng.normal(size=(5, 4, 2))
+    linear = RegularGridInterpolator(np.asarray(grid.axes), np.asarray(grid.density))
+    assert_allclose(grid.interpolate(points), linear(points), rtol=1e-4)
+    assert_allclose(grid.interpolate(nodes(grid)), grid.density, atol=1e-6)
+    assert_array_equal(grid.interpolate([[0, 100], [np.inf, 100], [np.nan, 100]]), [0, 0, np.nan])
+    assert fit([0.0], 1.0).grid().interpolate(np.zeros((2, 3))).shape == (2, 3)
+
+
+@pytest.mark.slow
+def test_gradients_and_lanes_on_each_route(rng):
+    data, w, probe = rng.normal(size=(N, 2)), 0.5 + rng.random(N), rng.random((40, 40))
+    points = np.stack(np.meshgrid(*[np.linspace(-2, 2, 40)] * 2, indexing="ij"), -1)
+
+    def slopes(density):
+        slope = jax.grad(lambda x, h, w: (density(fit(x, h, weights=w)) * probe).sum(), (0, 1, 2))
+        return jax.jit(jax.vmap(slope, (None, 0, None)))(data, np.array([0.2, 0.01, -1]), w)
+
+    on_grid = slopes(lambda kde: kde.grid(40, (-2, 2)).density)
+    for a, b in zip(on_grid, slopes(lambda kde: kde.pdf(points)), strict=True):
+        assert np.isnan(a[2]).all()
+        for lane in 0, 1:
+            assert np.linalg.norm(a[lane] - b[lane]) < 0.02 * np.linalg.norm(b[lane])
+
+
+def test_axes_that_float32_cannot_resolve(rng):
+    data = 5e6 + 2 * rng.normal(size=100)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        fit(data, 1.0).grid()
+    assert np.isnan(jax.jit(lambda kde: kde.grid().density)(fit(data, 1.0))).all()
+    with jax.enable_x64():
+        kde = fit(data[:, None], 1.0)
+        assert_right(kde, kde.grid(), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": 10**6}, "too many"),
+        ({"size": 1}, "integer >= 2"),
+        ({"size": 8.0}, "integer >= 2"),
+        ({"size": (8, 8, 8)}, "2 of them"),
+        ({"limits": (1, 0)}, "low < high"),
+        ({"limits": (0, np.inf)}, "finite"),
+        ({"limits": (0, [1, 2, 3])}, "each a scalar"),
+        ({"limits": 3}, "each a scalar"),
+    ],
+)
+def test_bad_requests(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(np.eye(2), 1.0).grid(**options)

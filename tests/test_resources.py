@@ -1,0 +1,72 @@
+"""Memory, compilation and matrix-product precision, read from the compiled programs."""
+
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxkde
+
+KEY = jax.random.key(0)
+# Each takes (points, data, bandwidth, weights) and gives a scalar.
+FUNCTIONS = {
+    "pdf": lambda p, x, H, w: jaxkde.pdf(p, x, H, weights=w).sum(),
+    "logpdf": lambda p, x, H, w: jaxkde.logpdf(p, x, H, weights=w).sum(),
+    "loo_logpdf": lambda p, x, H, w: jaxkde.loo_logpdf(x, H, weights=w).sum(),
+    "lscv": lambda p, x, H, w: jaxkde.lscv(x, H, weights=w),
+    "lscv by fft": lambda p, x, H, w: jaxkde.lscv(x, H, weights=w, method="fft"),
+    "grid": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).grid().interpolate(p).sum(),
+    "exact fit": lambda p, x, H, w: jaxkde.fit(x, weights=w, method="exact").logpdf(p).sum(),
+    "fit": lambda p, x, H, w: jaxkde.fit(x, weights=w).logpdf(p).sum(),
+    "bounded lscv": lambda p, x, H, w: jaxkde.lscv(x, H[0], weights=w, bounds=(0, 1)),
+    "mirrored": lambda p, x, H, w: jaxkde.logpdf(p, x, H, weights=w, bounds=(0, 1)).sum(),
+    "compact kernel": lambda p, x, H, w: jaxkde.pdf(p, x, H, weights=w, kernel="biweight").sum(),
+    "quantile": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).conditional(0, 0).quantile(p).sum(),
+    "sample": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).sample(KEY, N).sum(),
+    "band": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).band(KEY, p).upper.sum(),
+    "hdr_levels": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).hdr_levels(0.9),
+    "ecdf": lambda p, x, H, w: jaxkde.ecdf(p, x, weights=w).sum(),
+    "params": lambda p, x, H, w: jaxkde.from_params(jaxkde.to_params(H)).sum(),
+}
+QUICK = ("pdf", "logpdf", "loo_logpdf", "lscv")
+NAMES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FUNCTIONS]
+N = 100_000
+SHAPES = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(N, 2), (N, 2), (2, 2), (N,)]]
+ALL = (0, 1, 2, 3)
+
+
+def megabytes(function):
+    return jax.jit(function).lower(*SHAPES).compile().memory_analysis().temp_size_in_bytes / 1e6
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.parametrize("name", NAMES)
+def test_memory_is_linear(name):
+    assert megabytes(FUNCTIONS[name]) < 256
+    assert megabytes(jax.grad(FUNCTIONS[name], ALL)) < 256
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["logpdf", "lscv"])
+def test_memory_is_linear_at_second_order(name):
+    assert megabytes(jax.grad(lambda *a: (jax.grad(FUNCTIONS[name], 1)(*a) ** 2).sum(), ALL)) < 256
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_product_is_pinned_for_cuda(name):
+    traced = jax.jit(jax.value_and_grad(FUNCTIONS[name], ALL)).trace(*SHAPES)
+    products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.slow
+def test_samples_of_many_sizes_share_a_few_programs(rng, caplog):
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        for n in range(100, 1001, 47):
+            # An unusual max_steps, so that no other test has compiled these already.
+            jaxkde.fit(rng.normal(size=n), max_steps=777)
+    assert 1 <= sum(message.startswith("Compiling") for message in caplog.messages) <= 5

@@ -1,0 +1,166 @@
+"""The search on sound data: where it ends, and how it behaves under JAX's transforms."""
+
+import jax
+import numpy as np
+import optax
+import oracle
+import pytest
+from helpers import REFERENCE, assert_same_bandwidth, real_data, widths
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize
+
+import jaxkde
+from jaxkde import Status, select_bandwidth
+
+FAITHFUL = real_data("faithful")
+MINIMUM = REFERENCE["faithful"]["minima"]["full"]
+
+
+@pytest.mark.parametrize(
+    ("name", "structure"),
+    [(name, s) for name, entry in REFERENCE.items() for s, H in entry["minima"].items() if H],
+)
+def test_finds_the_reference_minimum(name, structure, dtype):
+    data = real_data(name)
+    result = select_bandwidth(data, structure=structure)
+    assert result.converged
+    assert result.bandwidth.dtype == dtype
+    expected = np.array(REFERENCE[name]["minima"][structure])
+    assert_same_bandwidth(result.bandwidth, expected, 1e-3 if dtype == np.float32 else 1e-5)
+    assert_allclose(result.value, oracle.lscv(data, expected), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_scalar_structure_is_in_the_datas_units(rng):
+    data, w = rng.normal(size=(200, 2)) * [1, 3], rng.random(200)
+    best = optimize.minimize_scalar(
+        lambda h: oracle.lscv(data, h**2 * np.eye(2), w), bounds=(0.2, 3)
+    )
+    result = select_bandwidth(data, weights=w, structure="scalar")
+    assert_allclose(result.bandwidth, best.x**2 * np.eye(2), rtol=2e-3)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.05), optax.lbfgs()], ids=["adam", "lbfgs"])
+def test_other_optimisers_find_it_too(optimizer, dtype):
+    result = select_bandwidth(FAITHFUL, optimizer=optimizer)
+    assert result.converged
+    assert_same_bandwidth(result.bandwidth, MINIMUM, 1e-2 if dtype == np.float32 else 1e-3)
+
+
+@pytest.mark.slow
+def test_vmap_over_learning_rates():
+    def search(rate):
+        return select_bandwidth(FAITHFUL[:, 0], optimizer=optax.sgd(rate), guard=False).status
+
+    statuses = jax.vmap(search)(np.array([0.05, 1e-12]))
+    assert_array_equal(statuses, [Status.CONVERGED, Status.STALLED])
+
+
+@pytest.mark.slow
+def test_init_and_trace():
+    result = select_bandwidth(FAITHFUL, init=[0.3, 6.0], trace=True, max_steps=40)
+    path, steps = result.trace, int(result.steps)
+    assert path.bandwidth.shape == (41, 2, 2)
+    assert_allclose(path.bandwidth[0], np.diag([0.09, 36]), rtol=1e-6)
+    assert_allclose(
+        path.value, [oracle.lscv(FAITHFUL, np.asarray(H)) for H in path.bandwidth], 1e-4
+    )
+    assert_allclose(path.bandwidth[steps:], np.tile(result.bandwidth, (41 - steps, 1, 1)), 1e-6)
+    warm = select_bandwidth(FAITHFUL, init=result.bandwidth)
+    assert warm.converged
+    assert warm.steps <= 1
+
+
+@pytest.mark.slow
+def test_a_start_where_lscv_is_positive(rng):
+    data = rng.normal(size=(200, 2))
+    assert jaxkde.lscv(data, 0.01) > 0
+    result = select_bandwidth(data, init=0.01, guard=False)
+    assert result.converged
+    assert result.value < 0
+
+
+@pytest.mark.slow
+def test_running_out_of_steps_says_so():
+    result = select_bandwidth(FAITHFUL, max_steps=2, guard=False)
+    assert (result.status, result.steps, result.converged) == (Status.MAX_STEPS, 2, False)
+    assert "ran out of steps" in repr(result)
+
+
+@pytest.mark.slow
+def test_an_unfinished_guarded_search_gives_the_plug_in():
+    guarded = select_bandwidth(FAITHFUL[:, 0], max_steps=2)
+    assert guarded.status == Status.MAX_STEPS
+    assert_allclose(
+        guarded.bandwidth, select_bandwidth(FAITHFUL[:, 0], criterion="plugin").bandwidth
+    )
+
+
+@pytest.mark.parametrize("name", ["faithful", "precip", "quakes"])
+def test_normal_reference_matches_r(name):
+    result = select_bandwidth(real_data(name), criterion="normal")
+    assert_same_bandwidth(result.bandwidth, REFERENCE[name]["normal"], 1e-5)
+
+
+def test_normal_reference_ignores_an_outlier(rng):
+    data = rng.normal(size=1000)
+    clean = select_bandwidth(data, criterion="normal").bandwidth
+    data[0] = 1e6
+    assert_same_bandwidth(select_bandwidth(data, criterion="normal").bandwidth, clean, 0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", [1, 3])
+def test_plug_in_matches_oracle(d, rng, x64):
+    data, w = rng.normal(size=(120, d)) + 3 * rng.integers(2, size=(120, 1)), 0.5 + rng.random(120)
+    result = select_bandwidth(data, weights=w, criterion="plugin")
+    assert result.converged
+    assert_same_bandwidth(result.bandwidth, oracle.plug_in(data, w), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["faithful", "galaxies", "precip", "unicef"])
+def test_plug_in_is_near_rs(name):
+    ratio = widths(
+        select_bandwidth(real_data(name), criterion="plugin").bandwidth, REFERENCE[name]["H"]
+    )
+    assert (np.abs(np.log(ratio)) < np.log(1.5)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("criterion", ["lscv", "plugin", "normal"])
+def test_bandwidth_follows_units_and_ignores_order_and_absent_rows(criterion, rng):
+    data, w = rng.standard_t(2, size=(200, 2)), rng.random(200)
+    expected = np.asarray(select_bandwidth(data, weights=w, criterion=criterion).bandwidth)
+    order = rng.permutation(210)
+    for units in np.array([[1e-15, 1e-15], [1e15, 1e15], [-1e-3, 1e6]]):
+        moved = np.vstack([(data + 1e6) * units, np.full((10, 2), np.nan)])[order]
+        result = select_bandwidth(moved, weights=np.r_[w, np.zeros(10)][order], criterion=criterion)
+        assert_same_bandwidth(np.asarray(result.bandwidth) / np.outer(units, units), expected, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("structure", ["scalar", "diagonal"])
+def test_a_hundred_dimensions(structure, rng):
+    result = select_bandwidth(rng.normal(size=(200, 100)), structure=structure)
+    h = np.sqrt(np.diag(result.bandwidth))
+    assert ((h > 0.7) & (h < 2)).all()
+
+
+@pytest.mark.slow
+def test_vmap_matches_a_loop_and_keeps_lanes_apart(rng):
+    data = rng.normal(size=(4, 100))
+    data[1], data[2], data[3, 0] = np.round(2 * data[1]), 0.1, np.nan
+    batch = jax.vmap(select_bandwidth)(data)
+    assert_array_equal(batch.status, [Status.CONVERGED, Status.FALLBACK, *[Status.INVALID] * 2])
+    expected = [select_bandwidth(x).bandwidth for x in data[:2]]
+    assert_allclose(batch.bandwidth, [*expected, np.nan, np.nan], rtol=1e-3)
+    assert "2 INVALID" in repr(batch)
+
+
+def test_fit_uses_the_selected_bandwidth():
+    kde = jaxkde.fit(FAITHFUL, structure="diagonal")
+    assert_array_equal(kde.bandwidth, select_bandwidth(FAITHFUL, structure="diagonal").bandwidth)
+    assert_array_equal(kde.pdf(FAITHFUL), jaxkde.pdf(FAITHFUL, FAITHFUL, kde.bandwidth))
+    assert "CONVERGED" in repr(kde.selection)
+    assert jaxkde.fit(FAITHFUL, 1.0).selection is None

@@ -1,0 +1,61 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_derivatives
+from numpy.testing import assert_allclose
+
+import jaxkde
+from jaxkde import Status, select_bandwidth
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"guard": False}, {"criterion": "plugin", "structure": "diagonal"}, {"criterion": "normal"}],
+    ids=str,
+)
+def test_derivatives_of_the_bandwidth_and_the_value(options, rng, x64):
+    data = rng.normal(size=(60, 2))
+    data[0] = 15  # So that the robust scale has something to pull in.
+
+    def summary(data, w):
+        result = select_bandwidth(data, weights=w, **options)
+        return result.bandwidth.sum() + result.value
+
+    assert_derivatives(summary, (data, 0.5 + rng.random(60)), rng, step=1e-3, rtol=2e-3)
+
+
+@pytest.mark.slow
+def test_gradient_of_a_whole_fit_on_each_route(rng, x64):
+    """One lane converges, one falls back, one falls back onto the floor, and one is invalid."""
+    base = rng.normal(size=(4, 80, 2))
+    base[1], base[2, :, 0], base[3, :, 0] = base[1, rng.integers(40, size=80)], base[2, :, 0] > 0, 1
+    w = np.r_[0.5 + rng.random(78), 0, 0]
+    base[:, -1] = np.nan
+    tilt = rng.normal(size=80)
+
+    def loss(t, data):
+        kde = jaxkde.fit(data + t[0] * jnp.nan_to_num(data), weights=w * jnp.exp(t[1] * tilt))
+        return kde.logpdf(jnp.array([0.3, 0.2])), kde.selection.status
+
+    run = jax.jit(lambda t: jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))(t, base))
+    (_, status), slope = run(np.zeros(2))
+    assert status.tolist() == [Status.CONVERGED, Status.FALLBACK, Status.FALLBACK, Status.INVALID]
+    differences = np.transpose([(run(e)[0][0] - run(-e)[0][0]) / 2e-4 for e in 1e-4 * np.eye(2)])
+    assert np.isfinite(differences[:3]).all()
+    assert_allclose(slope, differences, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_gradient_is_right_in_any_units_and_finite_beside_absent_rows(rng):
+    data, w = np.r_[rng.normal(size=99), np.nan], np.r_[np.ones(99), 0]
+    slope = jax.jit(jax.grad(lambda x, w: select_bandwidth(x, weights=w).bandwidth, (0, 1)))
+    in_data, in_weights = slope(data, w)
+    assert in_data[-1] == in_weights[-1] == 0
+    # The bandwidth is homogeneous of degree 1 in the data.
+    assert_allclose(in_data[:-1] @ data[:-1], select_bandwidth(data[:-1]).bandwidth, rtol=1e-3)
+    for unit in 1e-15, 1e15:
+        assert_allclose(slope(unit * data, w)[0], in_data, atol=1e-3 * np.abs(in_data).max())
+    for bad in np.r_[np.inf, data[1:]], np.ones(100):
+        assert all(np.isnan(part[:-1]).all() for part in slope(bad, w))
