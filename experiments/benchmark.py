@@ -1,0 +1,299 @@
+"""Times jaxkde and its peers side by side, in float32, and checks that their results agree.
+
+Run it with nothing else running. It exits with an error if any results disagree.
+"""
+
+import argparse
+import functools
+import importlib.util
+import os
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import peers
+from timing import Call, Report, difference, in_new_process, once, race, seconds, width_difference
+
+import jaxkde
+from jaxkde._sums import spectrum
+
+Size = Callable[[int], int]  # The number of rows to use for a nominal size.
+
+
+def normal(n: int, d: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal((n, d), np.float32)
+
+
+def sphered(n: int, d: int) -> np.ndarray:
+    """Data with a sample covariance of I, so that every peer can be given the same bandwidth."""
+    x = normal(n, d)
+    return (x @ np.linalg.inv(np.linalg.cholesky(np.cov(x.T))).T).astype(np.float32)
+
+
+def density(report: Report, size: Size) -> None:
+    n = size(16_384)
+    for d in 2, 8:
+        args = normal(n, d, 1), sphered(n, d), n ** (-1 / (d + 4))
+        rivals = {
+            "jax.scipy": lambda *a: peers.jitted(
+                lambda y, x: peers.jax_scipy(y, x, a[2], "pdf"), *a[:2]
+            ),
+            "dense jit, unrolled": lambda *a: peers.jitted(peers.dense_pdf, *a),
+            "KeOps": peers.keops_pdf,
+            "torch.compile": peers.torch_pdf,
+        }
+        if d == 2:
+            rivals["SciPy"] = peers.scipy_pdf
+            rivals["scikit-learn"] = peers.sklearn_pdf
+            rivals["statsmodels"] = peers.statsmodels_pdf
+        builders = {name: functools.partial(build, *args) for name, build in rivals.items()}
+        report.race(f"`pdf`, n = m = {n:,}, d = {d}", peers.jitted(jaxkde.pdf, *args), builders)
+
+
+def log_density(report: Report, size: Size) -> None:
+    n = size(16_384)
+    y, x, h = normal(n, 2, 1), sphered(n, 2), n ** (-1 / 6)
+    report.race(
+        f"`logpdf`, n = m = {n:,}, d = 2",
+        peers.jitted(jaxkde.logpdf, y, x, h),
+        {"jax.scipy": lambda: peers.jitted(lambda y, x: peers.jax_scipy(y, x, h, "logpdf"), y, x)},
+    )
+
+    def slope(logpdf: Callable[..., jax.Array]) -> Callable[[], jax.Array]:
+        return peers.jitted(jax.grad(lambda x, y: logpdf(y, x, h).sum()), x, y)
+
+    def ours(y: jax.Array, x: jax.Array, h: float) -> jax.Array:
+        # jax.scipy's bandwidth follows the data's covariance, so ours does too.
+        return jaxkde.logpdf(y, x, h**2 * jax.numpy.cov(x.T))
+
+    rival = {"jax.scipy": lambda: slope(functools.partial(peers.jax_scipy, method="logpdf"))}
+    report.race("its gradient in the data", slope(ours), rival)
+
+
+def criterion(report: Report, size: Size) -> None:
+    n = size(8192)
+    for d in 2, 5:
+        args = normal(n, d), np.eye(d, dtype=np.float32) / 2
+
+        def timed(lscv: Callable[..., jax.Array], args: tuple = args, **options: bool) -> Call:
+            return peers.jitted(jax.value_and_grad(functools.partial(lscv, **options), 1), *args)
+
+        rivals = {
+            "dense jit": lambda: timed(peers.dense_lscv, tuned=False),
+            "dense jit, unrolled": lambda: timed(peers.dense_lscv, tuned=True),
+        }
+        report.race(f"`lscv` and its gradient in H, n = {n:,}, d = {d}", timed(jaxkde.lscv), rivals)
+
+
+def first_selection(library: str, n: int) -> float:
+    data = normal(n, 2)
+    jax.block_until_ready(jax.numpy.zeros(1))  # Start JAX outside the timed call.
+    if library == "kerneljax":
+        return once(peers.kerneljax_lscv(data)).seconds
+    return once(lambda: jaxkde.select_bandwidth(data, method="exact")).seconds
+
+
+def selection(report: Report, size: Size) -> None:
+    n = size(2000)
+    data = normal(n, 2)
+    diagonal = jaxkde.select_bandwidth(data, method="exact", structure="diagonal").bandwidth
+
+    def compare(full: np.ndarray, theirs: np.ndarray) -> float:
+        return width_difference(diagonal if theirs[0, 1] == 0 else full, theirs)
+
+    report.race(
+        f"full-H selection, exact, n = {n:,}, d = 2",
+        lambda: jaxkde.select_bandwidth(data, method="exact").bandwidth,
+        {
+            "`ks::Hlscv`": lambda: peers.ks_lscv(data, binned=False),
+            "kerneljax (diagonal)": lambda: peers.kerneljax_lscv(data),
+        },
+        tolerance=0.05,
+        compare=compare,
+    )
+    libraries = ["jaxkde"] + ["kerneljax"] * bool(importlib.util.find_spec("kerneljax"))
+    times = [[in_new_process(first_selection, name, n) for name in libraries] for _ in range(3)]
+    medians = [
+        f"{name} {seconds(t)}" for name, t in zip(libraries, np.median(times, 0), strict=True)
+    ]
+    report.fact("that selection's first call in a new process, median of 3", ", ".join(medians))
+
+
+def batches(report: Report, size: Size) -> None:
+    data = jax.device_put(normal(size(200) * 200, 2).reshape(-1, 200, 2))
+    select, lanes = jax.jit(lambda x: jaxkde.select_bandwidth(x).bandwidth), list(data)
+    report.race(
+        f"{len(data)} selections under `vmap`, n = 200, d = 2",
+        peers.jitted(jax.vmap(select), data),
+        {"a loop over `jit`": lambda: lambda: [select(x) for x in lanes]},
+        tolerance=0.01,
+        compare=lambda ours, theirs: max(map(width_difference, ours, theirs)),
+    )
+
+    events: list[str] = []
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: events.append(event)
+    )
+    for n in np.linspace(100, 1000, 20, dtype=int):
+        jaxkde.fit(normal(n, 2, n))
+    count = sum(event.endswith("backend_compile_duration") for event in events)
+    report.fact("compilations in 20 eager fits, n = 100 to 1,000", str(count))
+
+
+def fft_accuracy(report: Report, size: Size) -> None:
+    n = size(20_000)
+    for d, tolerance in (1, 0.005), (2, 0.005), (3, 0.02):
+        data = normal(n, d)
+        data[::2] = 2 + 0.5 * data[::2]
+
+        def select(method: str, data: np.ndarray = data) -> Callable[[], jax.Array]:
+            return lambda: jaxkde.select_bandwidth(data, method=method).bandwidth
+
+        rival = {"jaxkde, exact": functools.partial(select, "exact")}
+        report.race(
+            f"FFT selection, n = {n:,}, d = {d}", select("fft"), rival, tolerance, width_difference
+        )
+
+
+def extra_megabytes(n: int) -> float:
+    """Linux only. `getrusage` would report the parent process's peak."""
+
+    def kilobytes(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+    data = jax.block_until_ready(jax.device_put(normal(n, 2)))
+    before = kilobytes("VmRSS")
+    jax.block_until_ready(jaxkde.select_bandwidth(data, method="fft"))
+    return (kilobytes("VmHWM") - before) * 1024 / 1e6
+
+
+def fft_scale(report: Report, size: Size) -> None:
+    n, many = size(10**6), size(10**7)
+    data = normal(n, 2)
+
+    def select(x: np.ndarray) -> Callable[[], jax.Array]:
+        rows = jax.device_put(x)
+        return lambda: jaxkde.select_bandwidth(rows, method="fft").bandwidth
+
+    # ks's binning is biased at this n, so its answer is reported and ours is checked below.
+    rival = {"`ks::Hlscv`, binned": lambda: peers.ks_lscv(data, binned=True)}
+    work = f"full-H selection, FFT, n = {n:,}, d = 2"
+    ours = report.race(work, select(data), rival, np.inf, width_difference)["jaxkde"].result
+    with jax.enable_x64(), mock.patch.dict(spectrum.DESIGNS, {2: spectrum.Design(2048, 10, 6)}):
+        error = width_difference(ours, select(data.astype(float))())
+    report.fact("that bandwidth against float64 on cells 2.5× finer", f"{error:.2%} apart")
+    report.require(error < 0.02, f"{work}: float64 differs by {error:.2g}")
+
+    small, large = race({"small": select(data), "large": select(normal(many, 2))}).values()
+    report.fact(
+        f"the same at n = {many:,}",
+        f"{seconds(large.warm)}, {large.warm / small.warm:.1f}× the time",
+    )
+    if sys.platform == "linux":
+        peak = in_new_process(extra_megabytes, many)
+        report.fact("its peak host memory beyond the data, with compilation", f"{peak:.0f} MB")
+
+
+def grid(report: Report, size: Size) -> None:
+    n = size(10**7)
+    for d, nodes in (1, 1024), (2, 256):
+        data, h = normal(n, d), n ** (-1 / (d + 4))
+        kde = jaxkde.fit(data, h)
+        axes = kde.grid(nodes, (-6, 6)).axes
+        timings = report.race(
+            f"`grid`, n = {n:,}, {' × '.join([str(nodes)] * d)} nodes",
+            lambda kde=kde, nodes=nodes: kde.grid(nodes, (-6, 6)).density,
+            {"KDEpy": functools.partial(peers.kdepy_grid, data, h, axes)},
+            tolerance=0.01,
+        )
+        some = (slice(nodes // 4, -nodes // 4, 2 ** (d + 1)),) * d
+        with jax.enable_x64():
+            points = np.stack(np.meshgrid(*[np.linspace(-6, 6, nodes)] * d, indexing="ij"), -1)
+            exact = np.asarray(jaxkde.pdf(points[some], data.astype(float), h))
+        errors = [f"{name} {difference(t.result[some], exact):.1e}" for name, t in timings.items()]
+        report.fact(f"that {d}-D grid's largest error, over the peak density", ", ".join(errors))
+
+
+def distribution(report: Report, size: Size) -> None:
+    n = size(10**6)
+    points, data = normal(n, 1, 1)[:, 0], normal(n, 1)[:, 0]
+    rival = {"SciPy": lambda: peers.scipy_ecdf(points, data)}
+    report.race(f"`ecdf`, n = m = {n:,}", peers.jitted(jaxkde.ecdf, points, data), rival, 1e-6)
+    calls = {
+        f"d = {d}": functools.partial(
+            jaxkde.fit(normal(n, d), n ** (-1 / (d + 4))).hdr_levels, [0.68, 0.95]
+        )
+        for d in (1, 2, 3)
+    }
+    times = [f"{name}: {seconds(timing.warm)}" for name, timing in race(calls, rounds=3).items()]
+    report.fact(f"`hdr_levels`, n = {n:,}", ", ".join(times))
+
+
+def accelerator(report: Report, size: Size) -> None:
+    """Sizes that only a GPU can finish, and that no dense peer can hold."""
+    n, many = size(10**6), size(10**8)
+    x = normal(n, 2)
+    calls = {
+        "pdf": peers.jitted(jaxkde.pdf, normal(n, 2, 1), x, 0.1),
+        "lscv": peers.jitted(
+            jax.value_and_grad(jaxkde.lscv, 1), x, np.eye(2, dtype=np.float32) / 100
+        ),
+        "select": peers.jitted(
+            functools.partial(jaxkde.select_bandwidth, method="fft"), normal(many, 2)
+        ),
+    }
+    pdf, lscv, select = race(calls, rounds=3).values()
+    report.fact(f"`pdf`, n = m = {n:,}, d = 2", f"{float(n) ** 2 / pdf.warm:.2e} pairs/s")
+    report.fact(f"exact `lscv` and its gradient, n = {n:,}", seconds(lscv.warm))
+    report.fact(f"full-H FFT selection, n = {many:,}", seconds(select.warm))
+    error = difference(lscv.result[0], jaxkde.lscv(x, 0.1, method="fft"))
+    report.require(error < 1e-3, f"exact and FFT lscv differ by {error:.2g}")
+    report.require(bool(select.result.converged), f"the search on {many:,} rows did not converge")
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        density,
+        log_density,
+        criterion,
+        selection,
+        batches,
+        fft_accuracy,
+        fft_scale,
+        grid,
+        distribution,
+        accelerator,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, help="the sections to run")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    parser.add_argument("--output", type=Path, help="a file for the Markdown table")
+    options = parser.parse_args()
+    # The peers and the child processes need room on the GPU too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    device, report = jax.devices()[0], Report()
+    usual = [name for name in SECTIONS if name != "accelerator" or device.platform != "cpu"]
+    for name in options.only or usual:
+        SECTIONS[name](report, (lambda n: min(n // 8, 4000)) if options.quick else int)
+    machine = f"{device.device_kind}, {os.cpu_count()} cores, {platform.machine()}"
+    table = f"{machine}; JAX {jax.__version__}\n\n{report.markdown()}"
+    print(f"\n{table}")
+    if options.output:
+        options.output.write_text(table, encoding="utf-8")
+    if report.disagreements:
+        sys.exit("Results disagree:\n" + "\n".join(report.disagreements))
+
+
+if __name__ == "__main__":
+    main()
