@@ -1,6 +1,6 @@
 """Kernel density estimation and bandwidth selection in JAX."""
 
-from jaxkde import datasets, empirical
+from jaxkde import datasets, empirical, plot, theory
 from jaxkde._band import Band
 from jaxkde._bandwidth import from_params, to_params
 from jaxkde._density.grid import Grid
@@ -34,6 +34,8 @@ __all__ = [
     "loo_logpdf",
     "lscv",
     "pdf",
+    "plot",
     "select_bandwidth",
+    "theory",
     "to_params",
 ]

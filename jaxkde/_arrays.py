@@ -1,7 +1,8 @@
 """Array-likes in, numeric arrays out; and the two ways to refuse a value."""
 
 import numbers
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -18,9 +19,21 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def holds_values(tree: Any) -> bool:
+    """Whether it can be printed. JAX also builds pytrees of tracers, shapes and cotangents."""
+    leaves = jax.tree.leaves(tree)
+    arrays = all(isinstance(x, Array | np.ndarray | np.generic) for x in leaves)
+    return bool(leaves) and arrays and not is_traced(leaves)
+
+
 def poison(ok: Array | bool, dtype: Any) -> Array:
     """1 or NaN. Multiplying by it spoils gradients too, where `jnp.where` would leave them 0."""
     return jnp.where(ok, 1, jnp.nan).astype(dtype)
+
+
+def nan_where_missing(y: Array) -> Array:
+    """0 for each of the columns (d, m), or NaN, in its gradient too, for one that holds a NaN."""
+    return (jnp.where(jnp.isnan(y), y, 0) * poison(~jnp.isnan(y), y.dtype)).sum(0)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -75,6 +88,13 @@ def read_alpha(value: ArrayLike) -> Numeric:
     if array.ndim or inspect(lambda xp, alpha: not 0 < alpha < 1, array):
         raise ValueError(f"alpha must be one number between 0 and 1, such as 0.05, not {value}.")
     return array
+
+
+def read_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, np.ravel(shape)))
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must not be negative, but is {shape}.")
+    return sizes
 
 
 def column_names(value: ArrayLike) -> tuple[Any, ...] | None:

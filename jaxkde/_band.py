@@ -2,11 +2,12 @@
 
 import dataclasses
 
-import jax
 from jax import Array
 
+from jaxkde._pytrees import pytree
 
-@jax.tree_util.register_dataclass
+
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Band:
     """An estimate at some points, between limits that hold at all of them at once."""

@@ -140,6 +140,11 @@ def log_peak(factor: Array) -> Array:
     return -len(factor) / 2 * math.log(2 * math.pi) - log_det(factor)
 
 
+def log_roughness(factor: Array) -> Array:
+    """log ∫φ_H². Over n, the integral is V(H), the leading term of the integrated variance."""
+    return log_peak(math.sqrt(2) * factor)
+
+
 def log_det(factor: Array) -> Array:
     """log |L|."""
     return log(diagonal(factor)).sum()

@@ -16,9 +16,10 @@ from jax import Array
 from jaxkde._arrays import ArrayLike, Numeric, is_traced
 from jaxkde._frame import Frame, read_box
 from jaxkde._lanes import MOST_TURNS, up_to
+from jaxkde._pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bounds:
     """A box, relative to the frame's origin. An open side is infinite."""

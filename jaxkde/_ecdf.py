@@ -14,12 +14,14 @@ from jaxkde._arrays import (
     cast,
     inspect,
     is_traced,
+    nan_where_missing,
     numeric,
     poison,
     read_alpha,
 )
 from jaxkde._band import Band
 from jaxkde._frame import read_points
+from jaxkde._pytrees import pytree
 from jaxkde._sample import Sample, clean, is_sound, read_sample
 from jaxkde._sums.cross import Places, weighted_sum
 from jaxkde._sums.devices import compiled
@@ -27,7 +29,7 @@ from jaxkde._sums.order import cumulative, keys_of, sort
 from jaxkde._sums.rows import extent
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class DKWTest:
     """The result of `dkw_test`.
@@ -121,9 +123,7 @@ def _ecdf(points: Array, sample: Sample) -> Array:
         steps = jnp.concatenate([jnp.zeros_like(w[:1]), cumulative(mass)])
         below = steps[jnp.searchsorted(keys, keys_of(y[0]), side="right")]
     value = jnp.where((y >= extent(x, w)[1][:, None]).all(0) & ok, 1, below)
-    return (jnp.where(jnp.isnan(y).any(0), jnp.nan, value) * poison(ok, w.dtype)).reshape(
-        points.shape[:-1]
-    )
+    return (value * poison(ok, w.dtype) + nan_where_missing(y)).reshape(points.shape[:-1])
 
 
 def _all_below(a: Array, b: Array) -> Array:

@@ -19,9 +19,10 @@ from jaxkde._arrays import (
     poison,
     promote,
 )
+from jaxkde._pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frame:
     origin: Numeric  # (2, d): a leading and a trailing part, so that float32 holds 48 bits of it
@@ -81,6 +82,12 @@ class Frame:
             )
 
 
+def labels(data: ArrayLike) -> tuple[Any, ...] | None:
+    """The names of a DataFrame's columns, or the name of a Series."""
+    name = getattr(data, "name", None)
+    return column_names(data) or ((name,) if isinstance(name, str) and name else None)
+
+
 def read_points(points: ArrayLike, frame: Frame) -> Numeric:
     """`points` relative to the frame's origin, with shape (..., d)."""
     check_single(frame)
@@ -134,5 +141,9 @@ def choose_origin(rows: np.ndarray, weights: Numeric | None, dtype: np.dtype) ->
     low, high = few[len(few) // 4], few[-1 - len(few) // 4]
     origin = np.clip(0, low, high)
     origin[np.abs(origin) < 16 * (high - low)] = 0
+    return split_origin(origin, dtype)
+
+
+def split_origin(origin: np.ndarray, dtype: np.dtype) -> np.ndarray:
     leading = origin.astype(dtype)
     return np.stack([leading, (origin - leading).astype(dtype)])

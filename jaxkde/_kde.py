@@ -1,7 +1,6 @@
 """The fitted density, and `fit`."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, Numeric, read_alpha, read_probabilities
+from jaxkde import _stored
+from jaxkde._arrays import (
+    ArrayLike,
+    Numeric,
+    holds_values,
+    read_alpha,
+    read_probabilities,
+    read_shape,
+)
 from jaxkde._band import Band
 from jaxkde._bandwidth import deviations, to_factor
 from jaxkde._density import slices
@@ -22,12 +29,13 @@ from jaxkde._density.model import Model, read_model
 from jaxkde._density.pdf import density
 from jaxkde._frame import Frame, check_single, read_points
 from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
+from jaxkde._pytrees import pytree
 from jaxkde._sample import check_two_rows, read_sample
-from jaxkde._selection.result import Selection
+from jaxkde._selection.result import Selection, has_outcome, outcome, show_bandwidth
 from jaxkde._selection.select import Options, select
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KDE:
     """A kernel density estimate, made by `fit`. It is a pytree.
@@ -79,10 +87,7 @@ class KDE:
         >>> fit([[0.0, 0.0]], 1.0).sample(jax.random.key(0), 5).shape
         (5, 2)
         """
-        sizes = tuple(map(operator.index, np.ravel(shape)))
-        if any(size < 0 for size in sizes):
-            raise ValueError(f"shape must not be negative, but is {shape}.")
-        return self._in_data_units(draw(key, self._single(), shape=sizes))
+        return self._in_data_units(draw(key, self._single(), shape=read_shape(shape)))
 
     def marginal(self, dims: slices.Dims) -> "KDE":
         """The density of the columns `dims`, by position or by name. Gaussian kernel only."""
@@ -143,7 +148,26 @@ class KDE:
         return confidence_band(key, read_points(points, self._frame), read_alpha(alpha), model)
 
     def __repr__(self) -> str:
-        return f"KDE(kernel={self._model.kernel.name!r}, bandwidth={self.bandwidth!r})"
+        model, frame = self._model, self._frame
+        if not holds_values(model):
+            return f"KDE(kernel={model.kernel.name!r}, bandwidth={self.bandwidth!r})"
+        *batch, n, d = model.sample.rows.shape
+        names = f" ({', '.join(map(str, frame.columns))})" if frame.columns else ""
+        notes = [f"{model.kernel.name} kernel", f"{n:,} rows", f"{d} column{'s' * (d > 1)}{names}"]
+        notes += ["weighted"] * (model.sample.weights is not None)
+        notes += ["bounded"] * (model.sample.bounds is not None)
+        if batch:
+            return f"KDE, batch of shape {tuple(batch)}: {', '.join(notes)}"
+        lines = [f"KDE: {', '.join(notes)}", show_bandwidth(self.bandwidth)]
+        if self.selection is not None and has_outcome(self.selection):
+            lines += ["search: {}\n    {}".format(*outcome(self.selection))]
+        return "\n  ".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _stored.pack(self.selection, self._model, self._frame)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(*_stored.unpack(state))  # type: ignore[misc]
 
     def _single(self) -> Model:
         check_single(self._frame)
@@ -172,7 +196,7 @@ def fit(
 
     Args:
         data: Shape (n,) or (n, d).
-        bandwidth: A bandwidth as for `pdf`, or the name of a criterion to select one by.
+        bandwidth: A bandwidth as for `pdf`, or a criterion to select one by.
         weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
         kernel: As for `pdf`.
         bounds: As for `pdf`.
@@ -183,7 +207,7 @@ def fit(
     0.04
     """
     kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds)
-    if not isinstance(bandwidth, str):
+    if not (isinstance(bandwidth, str) or callable(bandwidth)):
         if options:
             raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
         return KDE(None, jax.tree.map(_own, read_model(sample, frame, bandwidth, kernel)), frame)

@@ -57,9 +57,8 @@ class Kernel:
         inside = squared_distance <= reach**2
         # A profile written with a square root has no derivative at 0, though the kernel does.
         r2 = jnp.maximum(stretch * jnp.where(inside, squared_distance, 0), 1e-20)
-        return jnp.where(
-            inside, self.profile(r2), 0 * jnp.minimum(squared_distance, 1)
-        )  # Keeps NaN.
+        outside = 0 * jnp.minimum(squared_distance, 1)  # Keeps NaN.
+        return jnp.where(inside, self.profile(r2), outside)
 
     def canonical_ratio(self, d: int) -> float:
         """This kernel's best bandwidth over the Gaussian's: (∫K² / ∫φ²)^(1/(d+4))."""
@@ -77,8 +76,13 @@ class Kernel:
         return ValueError(f"the {self.name} kernel does not support {operation}; use {instead}.")
 
 
+class _BuiltIn(Kernel):
+    def __reduce__(self) -> tuple[Callable[[str], Kernel], tuple[str]]:
+        return read_kernel, (self.name,)
+
+
 @dataclasses.dataclass(frozen=True)
-class _Gaussian(Kernel):
+class _Gaussian(_BuiltIn):
     def constants(self, d: int) -> Constants:
         peak = -d / 2 * math.log(2 * math.pi)
         return Constants(peak, 1.0, GAUSSIAN_REACH, peak - d / 2 * math.log(2))
@@ -94,7 +98,7 @@ class _Gaussian(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Polynomial(Kernel):
+class _Polynomial(_BuiltIn):
     """(1 − r²)^power: the shadow, in d dimensions, of a sphere in d + 2·power + 2."""
 
     power: int = 0

@@ -6,7 +6,7 @@ from jaxkde._arrays import ArrayLike
 from jaxkde._density.model import Model, read_model
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._sample import check_two_rows, read_sample
-from jaxkde._selection.criteria import CrossValidation
+from jaxkde._selection.least_squares import CrossValidation
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.engines import engine, uses_fft
 from jaxkde._sums.folded import Mirrored

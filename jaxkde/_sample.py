@@ -12,7 +12,6 @@ from jaxkde._arrays import (
     ArrayLike,
     Numeric,
     cast,
-    column_names,
     float_dtype,
     inspect,
     is_traced,
@@ -21,10 +20,11 @@ from jaxkde._arrays import (
     promote,
 )
 from jaxkde._bounds import Bounds, read_bounds
-from jaxkde._frame import Frame, choose_origin
+from jaxkde._frame import Frame, choose_origin, labels
+from jaxkde._pytrees import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
     """The user's data, relative to the origin of its `Frame`."""
@@ -58,7 +58,7 @@ def read_sample(
     origin = np.zeros((2, rows.shape[1]), dtype)
     if isinstance(rows, np.ndarray):
         origin = choose_origin(rows, mass, dtype)
-    frame = Frame(origin, values.shape[1:], column_names(data))
+    frame = Frame(origin, values.shape[1:], labels(data))
     moved = frame.relative(rows, dtype)
     if _count_bad_rows(moved, mass):
         if count := _count_bad_rows(rows, mass):

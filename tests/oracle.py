@@ -39,10 +39,13 @@ def lscv(data, H, weights=None):
 
 
 def plug_in(data, weights=None):
-    """Two passes of the two-stage plug-in, for a full H and data without outliers or ties."""
+    """Two passes of the two-stage plug-in, for a full H and data without outliers or ties.
+
+    It gives the bandwidth, and the covariance of the last pilot.
+    """
     w, d = normalised(weights, len(data)), data.shape[1]
     n = 1 / (w @ w)
-    first = _plug_in_pass(data, w, np.atleast_2d(np.cov(data.T, aweights=w)))
+    first = _plug_in_pass(data, w, np.atleast_2d(np.cov(data.T, aweights=w)))[0]
     return _plug_in_pass(data, w, 2 * first / (4 / (n * (d + 2))) ** (2 / (d + 4)))
 
 
@@ -74,4 +77,10 @@ def _plug_in_pass(data, w, scale):
         return np.log(variance + np.einsum("ab,ce,abce", H, H, tensor) / 4)
 
     best = optimize.minimize(log_amise, -np.eye(d).ravel(), jac="3-point", tol=1e-9)
-    return root @ matrix(best.x) @ root.T
+    return root @ matrix(best.x) @ root.T, g4**2 * scale
+
+
+def smoothed_cross_validation(data, H, G, weights=None):
+    w = normalised(weights, len(data))
+    twice, once, none = (w @ np.exp(log_kernel(data, data, k * H + 2 * G)) @ w for k in (2, 1, 0))
+    return (w @ w) / np.sqrt(np.linalg.det(4 * np.pi * H)) + twice - 2 * once + none

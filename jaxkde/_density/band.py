@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import poison
+from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._band import Band
 from jaxkde._bandwidth import log_peak
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import nan_where_missing
 from jaxkde._linalg import dot
 from jaxkde._sums import tiles
 from jaxkde._sums.cross import Places, weighted_sum

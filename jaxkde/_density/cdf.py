@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import poison
+from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._bandwidth import deviations
 from jaxkde._bounds import Image, image_counts, over_images
 from jaxkde._density.model import Model, Ready
-from jaxkde._density.pdf import nan_where_missing
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._linalg import divide
 from jaxkde._sums import tiles

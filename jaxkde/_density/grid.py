@@ -18,6 +18,7 @@ from jaxkde._density.model import Model
 from jaxkde._density.pdf import density
 from jaxkde._frame import Frame, read_box, read_points
 from jaxkde._lanes import when
+from jaxkde._pytrees import pytree
 from jaxkde._sums import nodes
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.nodes import Task
@@ -30,7 +31,7 @@ _MOST_NODES = 2**26
 _FEW_PAIRS = 2**24
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
     """A density on a regular grid, made by `KDE.grid`.

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import poison
+from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._density.grid import bulk, task_for
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import log_without_own, nan_where_missing
+from jaxkde._density.pdf import log_without_own
 from jaxkde._lanes import when
 from jaxkde._sample import mass_of_others
 from jaxkde._sums import nodes

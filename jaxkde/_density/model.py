@@ -13,6 +13,7 @@ from jaxkde._bounds import Bounds, image_counts, too_many
 from jaxkde._frame import Frame
 from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._lanes import MOST_TURNS
+from jaxkde._pytrees import pytree
 from jaxkde._sample import Sample, clean, is_sound
 
 
@@ -26,7 +27,7 @@ class Ready(NamedTuple):
     ok: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Model:
     sample: Sample

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import poison
+from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._bandwidth import log_det, whiten
 from jaxkde._bounds import image_counts, over_images
 from jaxkde._density.model import Model, Ready
@@ -51,11 +51,6 @@ def log_without_own(chosen: Array | None, model: Model, ready: Ready) -> Array:
     if chosen is not None:
         x, others, own = x[:, chosen], others[chosen], chosen
     return _sum_at(x, own, model, ready, log=True) - jnp.log(others)
-
-
-def nan_where_missing(y: Array) -> Array:
-    """0 for each of the columns (d, m), or NaN, in its gradient too, for one that holds a NaN."""
-    return (jnp.where(jnp.isnan(y), y, 0) * poison(~jnp.isnan(y), y.dtype)).sum(0)
 
 
 def _sum_at(y: Array, own: Array | None, model: Model, ready: Ready, *, log: bool) -> Array:

@@ -2,22 +2,17 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import (
-    as_matrix,
-    is_wider,
-    to_factor,
-)
+from jaxkde._bandwidth import is_wider
 from jaxkde._lanes import when
-from jaxkde._selection.criteria import CrossValidation, lscv_loss, remembered
 from jaxkde._selection.descent import Descent, at_minimum, begin, descend
 from jaxkde._selection.guard import is_fine, is_rejection, judge, oversmoothed
+from jaxkde._selection.least_squares import CrossValidation, lscv_loss, remembered
 from jaxkde._selection.plan import Plan
-from jaxkde._selection.result import Reason, Selection, Status, Trace, first_of
+from jaxkde._selection.result import Reason, Selection, Status, first_of
 from jaxkde._selection.scales import Scales
 from jaxkde._selection.zoom import zoom
 from jaxkde._sums.engines import Engine
@@ -28,10 +23,9 @@ def cross_validate(sums: Engine, scales: Scales, init: Array | None, plan: Plan)
     """The outcome before any fallback, with a factor in place of the bandwidth."""
     structure, criterion = plan.method.structure, CrossValidation.of(sums)
     fixed, floor, widths = stop_gradient((criterion, scales.floor, scales.widths))
-    widest = first = stop_gradient(oversmoothed(scales.root, scales.n))
-    if init is not None:
-        first = structure.restrict(as_matrix(to_factor(init, structure.d))) / plan.kernel_ratio
-    start, reference = begin(structure.cap(first, widths), plan.method), 2 * jnp.diag(widest)
+    widest = stop_gradient(oversmoothed(scales.root, scales.n))
+    start = begin(plan.start(init, widest, widths), plan.method, reports=2)
+    reference = 2 * jnp.diag(widest)
 
     def loss(factor: Array, args: tuple[CrossValidation, Array, Any]) -> tuple[Array, Array]:
         criterion, reference, widths = args
@@ -65,14 +59,7 @@ def cross_validate(sums: Engine, scales: Scales, init: Array | None, plan: Plan)
     status, reason = end.status, jnp.int32(Reason.NONE)
     if plan.guard:
         status, reason = _verdict(end, fixed, stop_gradient(neighbours), widest)
-
-    trace = None
-    if end.trace is not None:
-        taken = jnp.minimum(jnp.arange(plan.method.max_steps + 1), end.steps)
-        factors, values = (path[taken] for path in end.trace)
-        path = jax.vmap(lambda factor: plan.bandwidth(structure.cap(factor, widths)))(factors)
-        trace = Trace(path, values)
-    return Selection(factor, value, end.steps, status, reason, trace)
+    return Selection(factor, value, end.steps, status, reason, plan.trace(end, widths))
 
 
 def _at_rest(end: Descent) -> Array:

@@ -25,8 +25,11 @@ def check_shape(sample: Sample, structure: Structure) -> None:
         )
 
 
-def explain(sample: Sample, frame: Frame, structure: Structure) -> NoReturn:
-    """Raises the reason why a search on concrete, checked input came back INVALID."""
+def explain(sample: Sample, frame: Frame, structure: Structure, *, own: bool) -> NoReturn:
+    """Raises the reason why a search on concrete, checked input came back INVALID.
+
+    `own` says whether the criterion was the user's.
+    """
     size, root = jax.device_get(_summary(sample))
     root = np.nan_to_num(root.astype(np.float64))
     dtype = sample.rows.dtype
@@ -55,6 +58,11 @@ def explain(sample: Sample, frame: Frame, structure: Structure) -> NoReturn:
             "matrix can tell, so no full bandwidth suits them; drop one, or pass "
             "structure='diagonal'."
         )
+    if own:
+        raise ValueError(
+            "the criterion or its gradient is not finite where the search starts; check it on "
+            "this data, or pass another init."
+        )
     raise ValueError(
         f"the bandwidth for columns with standard deviations {sd.tolist()} does not fit in "
         f"{dtype}; rescale the data or enable jax_enable_x64."
@@ -64,4 +72,4 @@ def explain(sample: Sample, frame: Frame, structure: Structure) -> NoReturn:
 @compiled()
 def _summary(sample: Sample) -> tuple[Array, Array]:
     x, w, _ = clean(sample)
-    return 1 / (w**2).sum(), robust_root(x, w, full=True)
+    return 1 / (w**2).sum(), robust_root(x, w, full=True)[1]

@@ -11,11 +11,12 @@ from jax import Array
 
 from jaxkde._lanes import choose, lane_by_lane
 from jaxkde._linalg import dot
-from jaxkde._selection.optimizer import shorten
+from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER, shorten
+from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of
 from jaxkde._selection.structure import Structure
 
-# (factor, args) → (loss, two numbers to report). The loss has curvature near 1 at its minimum, so
+# (factor, args) → (loss, a vector to report). The loss has curvature near 1 at its minimum, so
 # that its gradient estimates the relative error of the bandwidth.
 Objective = Callable[[Array, Any], tuple[Array, Array]]
 
@@ -28,15 +29,16 @@ class Method(NamedTuple):
     """How to descend. Static."""
 
     structure: Structure
-    optimizer: optax.GradientTransformation
-    max_steps: int
+    optimizer: optax.GradientTransformation = DEFAULT_OPTIMIZER
+    max_steps: int = 200
     bounded: bool = True
     trace: bool = False
+    progress: bool = False
 
 
 class Descent(NamedTuple):
     factor: Array
-    report: Array  # (2,): what the objective reported there. The first entry is traced.
+    report: Array  # What the objective reported there. The first entry is the criterion.
     steps: Array
     status: Array  # CONVERGED, COLLAPSED (out of bounds, or not finite), STALLED or MAX_STEPS.
     trace: tuple[Array, Array] | None  # Factors and values, at the start and after each step.
@@ -50,12 +52,12 @@ class _State(NamedTuple):
     idle: Array  # and the steps since each last fell.
 
 
-def begin(factor: Array, method: Method) -> Descent:
+def begin(factor: Array, method: Method, reports: int = 1) -> Descent:
     """A descent that has yet to take a step."""
     trace, slots = None, method.max_steps + 1
     if method.trace:
         trace = jnp.zeros_like(factor, shape=(slots, *factor.shape)), jnp.zeros(slots, factor.dtype)
-    report = jnp.zeros(2, factor.dtype)
+    report = jnp.zeros(reports, factor.dtype)
     return Descent(jax.lax.stop_gradient(factor), report, jnp.int32(0), jnp.int32(_RUNNING), trace)
 
 
@@ -87,6 +89,8 @@ def descend(
         if trace is not None:
             trace = trace[0].at[steps].set(factor), trace[1].at[steps].set(reported[0])
         slope = jnp.abs(grad).max()
+        if method.progress:
+            announce(steps, reported[0], slope / aim)
         now = jnp.stack([value, slope])
         idle = jnp.where(now < state.least, 0, state.idle + 1)
         last = steps >= method.max_steps
@@ -121,6 +125,19 @@ def descend(
         return jax.lax.while_loop(lambda s: s.result.status == _RUNNING, iterate, state).result
 
     return lane_by_lane(run)
+
+
+def local_minimum(
+    loss: Callable[[Array, Any], Array], args: Any, start: Array, method: Method
+) -> Array:
+    """The factor that minimises a well-behaved loss, with its derivative in `args`."""
+
+    def objective(factor: Array, args: Any) -> tuple[Array, Array]:
+        value = loss(factor, args)
+        return value, value[None]
+
+    end = descend(objective, args, begin(start, method), method)
+    return at_minimum(objective, method.structure, end.factor, args, jnp.array(True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -10,7 +10,7 @@ from jaxkde._arrays import Numeric
 from jaxkde._bandwidth import is_wider, whiten
 from jaxkde._lanes import when
 from jaxkde._linalg import dot, positive_part
-from jaxkde._selection.criteria import CrossValidation
+from jaxkde._selection.least_squares import CrossValidation
 from jaxkde._selection.result import Reason, first_of
 from jaxkde._selection.structure import Structure
 

@@ -14,10 +14,6 @@ from jax import Array
 LONGEST_STEP = 0.25
 
 
-def default_optimizer() -> optax.GradientTransformationExtraArgs:
-    return optax.chain(_damped_lbfgs(), optax.scale(-1.0), _trust_region())
-
-
 def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
     return step * (longest / jnp.maximum(jnp.abs(step).max(), longest))
 
@@ -59,3 +55,6 @@ def _trust_region() -> optax.GradientTransformationExtraArgs:
         return shorten(step, radius), _Trust(value, radius)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+DEFAULT_OPTIMIZER = optax.chain(_damped_lbfgs(), optax.scale(-1.0), _trust_region())

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._bandwidth import covariance, is_wider, log_det, whiten
+from jaxkde._bandwidth import covariance, is_wider, log_det, log_roughness, whiten
 from jaxkde._lanes import choose, when
 from jaxkde._linalg import dot
-from jaxkde._selection.criteria import CrossValidation
-from jaxkde._selection.descent import Method, at_minimum, begin, descend
+from jaxkde._selection.descent import Method, local_minimum
 from jaxkde._selection.guard import is_clustered, widen
-from jaxkde._selection.optimizer import default_optimizer
-from jaxkde._selection.scales import Scales
+from jaxkde._selection.least_squares import CrossValidation
+from jaxkde._selection.scales import Scales, normal_ratio
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.engines import Engine
 
@@ -26,17 +25,18 @@ class Estimate(NamedTuple):
     factor: Array
     amise: Array
     widened: Array  # The floor held it back from the minimum.
+    pilot: Array  # The factor of the Gaussian that the curvature was measured with.
 
 
 def normal_reference(scales: Scales, structure: Structure) -> Estimate:
     """The best bandwidth for normal data with covariance root·rootᵀ."""
     d, n = structure.d, scales.n
-    best = _normal_ratio(n, d) * scales.root
+    best = normal_ratio(n, d) * scales.root
     factor, widened = _limited(best, scales, structure)
     shape = whiten(best, factor)
     h = covariance(shape)
     bias = (2 * (h**2).sum() + jnp.trace(h) ** 2) / (d * (d + 2))
-    return Estimate(factor, _variance(best, n) * _relative_amise(shape, bias), widened)
+    return Estimate(factor, _variance(best, n) * _relative_amise(shape, bias), widened, best)
 
 
 class _Passes(NamedTuple):
@@ -56,7 +56,7 @@ def plug_in(sums: Engine, scales: Scales, structure: Structure) -> Estimate:
     then the first pass, which they have pulled down least, is best.
     """
     n, root = scales.n, scales.root
-    inflate = math.sqrt(2) / _normal_ratio(n, structure.d)
+    inflate = math.sqrt(2) / normal_ratio(n, structure.d)
 
     def again(state: _Passes, number: Array) -> _Passes:
         estimate, best = _two_stage(sums, scales._replace(root=state.pilot), structure)
@@ -74,7 +74,7 @@ def plug_in(sums: Engine, scales: Scales, structure: Structure) -> Estimate:
     def step(state: _Passes, number: Array) -> tuple[_Passes, None]:
         return when(state.shrinking, lambda: again(state, number), state), None
 
-    blank, yes = Estimate(root, jnp.zeros_like(n), jnp.array(False)), jnp.array(True)
+    blank, yes = Estimate(root, jnp.zeros_like(n), jnp.array(False), root), jnp.array(True)
     start = _Passes(blank, blank, blank, root, yes, yes)
     end = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, jnp.arange(_MOST_PASSES))[0]
 
@@ -83,10 +83,6 @@ def plug_in(sums: Engine, scales: Scales, structure: Structure) -> Estimate:
     fixed = jax.lax.stop_gradient((CrossValidation.of(sums), end.last.factor))
     clusters = when(deeper & ~atoms, lambda: is_clustered(*fixed), ~yes)
     return choose(atoms, end.first, choose(clusters, end.last, end.second))
-
-
-def _normal_ratio(n: Array, d: int) -> Array:
-    return (4 / (n * (d + 2))) ** (1 / (d + 4))
 
 
 def _two_stage(sums: Engine, scales: Scales, structure: Structure) -> tuple[Estimate, Array]:
@@ -109,18 +105,14 @@ def _two_stage(sums: Engine, scales: Scales, structure: Structure) -> tuple[Esti
     start = jnp.exp((jnp.log(d / (n * roughness)) - d / 2 * math.log(2)) / (d + 4)) * pilot
     psi = psi / roughness
 
-    def loss(shape: Array, psi: Array) -> tuple[Array, Array]:
-        value = _relative_amise(shape, _bias(shape, psi, structure))
-        return (d + 4) / 4 * jnp.log(value), jnp.stack([value, value])
+    def loss(shape: Array, psi: Array) -> Array:
+        return (d + 4) / 4 * jnp.log(_relative_amise(shape, _bias(shape, psi, structure)))
 
-    method = Method(structure, default_optimizer(), 200)
-    found = descend(loss, psi, begin(identity, method), method)
-    shape = at_minimum(loss, structure, found.factor, psi, jnp.array(True))
-    best = dot(start, shape)
+    best = dot(start, local_minimum(loss, psi, identity, Method(structure)))
     factor, widened = _limited(best, scales, structure)
     shape = whiten(start, factor)
     amise = _variance(start, n) * _relative_amise(shape, _bias(shape, psi, structure))
-    return Estimate(factor, amise, widened), best
+    return Estimate(factor, amise, widened, pilot), best
 
 
 def _bias(shape: Array, psi: Array, structure: Structure) -> Array:
@@ -137,7 +129,7 @@ def _relative_amise(shape: Array, bias: Array) -> Array:
 
 def _variance(factor: Array, n: Array) -> Array:
     """V(H) = (4π)^(−d/2) |H|^(−1/2) / n."""
-    return jnp.exp(-log_det(math.sqrt(4 * math.pi) * factor) - jnp.log(n))
+    return jnp.exp(log_roughness(factor) - jnp.log(n))
 
 
 def _limited(best: Array, scales: Scales, structure: Structure) -> tuple[Array, Array]:

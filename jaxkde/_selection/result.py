@@ -3,12 +3,12 @@
 import dataclasses
 import enum
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import is_traced
+from jaxkde._arrays import holds_values
+from jaxkde._pytrees import pytree
 
 
 class Status(enum.IntEnum):
@@ -45,7 +45,7 @@ def first_of(*cases: tuple[Array, int], otherwise: Array | int) -> Array:
 
 _OUTCOMES = {
     Status.CONVERGED: "the bandwidth is a local minimum of the criterion",
-    Status.FALLBACK: "LSCV has no sound minimum here, so this is the plug-in bandwidth",
+    Status.FALLBACK: "the criterion has no sound minimum here, so this is the plug-in bandwidth",
     Status.MAX_STEPS: "the search ran out of steps before it converged",
     Status.INVALID: "the input is invalid or degenerate; an eager call would say why",
     Status.COLLAPSED: "the descent collapsed or diverged, so do not use this bandwidth",
@@ -62,7 +62,7 @@ _REASONS = {
 }
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trace:
     """The path of a descent. Entry 0 is the start; entries after `steps` repeat the last."""
@@ -71,7 +71,7 @@ class Trace:
     value: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Selection:
     """A selected bandwidth, and how the search for it ended.
@@ -98,22 +98,30 @@ class Selection:
         return self.status == Status.CONVERGED
 
     def __repr__(self) -> str:
-        # JAX also builds pytrees out of tracers, shapes and cotangents.
         status = self.status
-        if (
-            is_traced(self)
-            or getattr(status, "dtype", None) != np.int32
-            or not hasattr(status, "item")
-        ):
+        if not has_outcome(self):
             return f"Selection(bandwidth={self.bandwidth!r}, status={status!r})"
         if status.ndim:
             codes, counts = np.unique(status, return_counts=True)
             tally = ", ".join(f"{n} {Status(c).name}" for c, n in zip(codes, counts, strict=True))
             return f"Selection, batch of shape {status.shape}: {tally}"
-        outcome, reason = Status(int(status)), Reason(int(self.reason))
-        words = "; ".join(filter(None, [_OUTCOMES[outcome], _REASONS.get(reason)]))
-        bandwidth = np.array2string(np.asarray(self.bandwidth), precision=5, prefix=" " * 13)
-        return (
-            f"Selection: {outcome.name} after {int(self.steps)} steps\n"
-            f"  {words}\n  bandwidth: {bandwidth}\n  value: {float(self.value):.6g}"
-        )
+        ending, words = outcome(self)
+        lines = [f"Selection: {ending}", words, show_bandwidth(self.bandwidth)]
+        return "\n  ".join([*lines, f"criterion: {float(self.value):.6g}"])
+
+
+def has_outcome(result: Selection) -> bool:
+    return holds_values(result) and np.asarray(result.status).dtype == np.int32
+
+
+def outcome(result: Selection) -> tuple[str, str]:
+    """How one search ended: in brief, and in words."""
+    status, reason, steps = Status(int(result.status)), Reason(int(result.reason)), result.steps
+    ending = f"{status.name} after {steps} step{'s' * int(steps != 1)}" if steps else status.name
+    return ending, "; ".join(filter(None, [_OUTCOMES[status], _REASONS.get(reason)]))
+
+
+def show_bandwidth(bandwidth: Array) -> str:
+    name = f"bandwidth ({'covariance H' if bandwidth.ndim == 2 else 'standard deviation h'}): "
+    with np.printoptions(precision=4, threshold=36, edgeitems=2, linewidth=100):
+        return name + np.array2string(np.asarray(bandwidth), prefix=f"  {name}")

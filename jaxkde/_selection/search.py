@@ -8,32 +8,35 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._arrays import Numeric, is_traced, poison
-from jaxkde._bandwidth import (
-    as_matrix,
-    is_valid,
-    to_factor,
-    whiten,
-)
+from jaxkde._bandwidth import as_matrix, is_valid, to_factor, whiten
 from jaxkde._lanes import choose, when
 from jaxkde._sample import Sample, clean, is_sound
-from jaxkde._selection.criteria import CrossValidation
+from jaxkde._selection.criteria import make_criterion
 from jaxkde._selection.cross_validation import cross_validate
 from jaxkde._selection.guard import is_clustered, is_rejection
+from jaxkde._selection.least_squares import CrossValidation
+from jaxkde._selection.minimise import minimise
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.plugin import normal_reference, plug_in
 from jaxkde._selection.result import Reason, Selection, Status, first_of
 from jaxkde._selection.scales import Scales, describe
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.engines import Engine, engine
+from jaxkde._sums.pairs import Pairs
+
+# These minimise an estimate of the asymptotic MISE in one go, so there is no descent to steer.
+RULES = ("plugin", "normal")
 
 
 def search(sample: Sample, init: Array | None, plan: Plan) -> Selection:
     result, scales = _select(sample, init, plan=plan)
-    if not (plan.guard and plan.criterion == "lscv"):
+    if not plan.guard or plan.criterion in RULES:
         return result
     # The rarer stages are compiled apart, so that an eager call waits only for those it needs.
-    fine = _reason(result) == Reason.FINE_STRUCTURE
-    checked = when(fine, lambda: _check_clusters(sample, result, plan=plan), result)
+    checked = result
+    if plan.criterion == "lscv":
+        fine = _reason(result) == Reason.FINE_STRUCTURE
+        checked = when(fine, lambda: _check_clusters(sample, result, plan=plan), result)
     rejected = is_rejection(_reason(checked))
     if is_traced(rejected):  # Under vmap, a lane that needs no fallback must take no NaN from it.
         sample, scales = choose(rejected, (sample, scales), stop_gradient((sample, scales)))
@@ -51,8 +54,11 @@ def _select(sample: Sample, init: Array | None, *, plan: Plan) -> tuple[Selectio
     scales, ok = describe(*rows, plan.method.structure, guard=plan.guard)
     if plan.criterion == "lscv":
         found = cross_validate(sums, scales, init, plan)
-    else:
+    elif plan.criterion in RULES:
         found = _minimise_amise(sums, scales, plan)
+    else:
+        noise = stop_gradient(Pairs(*rows[:2])).gradient_noise
+        found = minimise(make_criterion(sample, sums, scales, plan), scales, init, plan, noise)
     return _publish(found, sums, ok, plan), scales
 
 
@@ -72,7 +78,10 @@ def _check_clusters(sample: Sample, result: Selection, *, plan: Plan) -> Selecti
 def _fall_back(sample: Sample, result: Selection, scales: Scales, *, plan: Plan) -> Selection:
     sums = engine(*clean(sample), fft=plan.fft)
     factor = plug_in(sums, scales, plan.method.structure).factor
-    value = CrossValidation.of(sums).value(factor)
+    if plan.criterion == "lscv":
+        value = CrossValidation.of(sums).value(factor)
+    else:
+        value = make_criterion(sample, sums, scales, plan).value(factor)
     found = dataclasses.replace(result, bandwidth=factor, value=value)
     return _publish(found, sums, jnp.array(True), plan)
 

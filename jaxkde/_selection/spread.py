@@ -21,8 +21,8 @@ _OUTLIER_IQRS = 5.0
 _TIE = 1e-6
 
 
-def robust_root(x: Array, w: Array, *, full: bool) -> Array:
-    """A lower-triangular root of the covariance S, with far outliers pulled in to 5 IQRs.
+def robust_root(x: Array, w: Array, *, full: bool) -> tuple[Array, Array]:
+    """A centre, and a lower-triangular root of the covariance S with outliers pulled in to 5 IQRs.
 
     Each outlier moves along its own ray, which keeps any linear relation between the columns.
     Unless `full`, the root is diagonal. A constant column gives a row of zeros.
@@ -52,14 +52,14 @@ def robust_root(x: Array, w: Array, *, full: bool) -> Array:
     gram = covariance_in(jnp.ones_like(unit))
     sd = jnp.sqrt(diagonal(gram))
     if not full:
-        return jnp.diag(unit * sd)
+        return centre, jnp.diag(unit * sd)
     # One Cholesky factorisation cannot see a correlation within eps of 1. A second one can, on
     # data that a rough first has already sphered.
     identity, eps = jnp.eye(len(x), dtype=x.dtype), jnp.finfo(x.dtype).eps
     rough = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(sd > 0, 1e-3 * sd**2, 1)))
     gram = covariance_in(rough)
     fine = jnp.linalg.cholesky(gram + identity * (4 * eps * gram + eps**2))
-    return jnp.where(sd > 0, unit, 0)[:, None] * dot(rough, fine)
+    return centre, jnp.where(sd > 0, unit, 0)[:, None] * dot(rough, fine)
 
 
 def rounding_step(x: Array, w: Array, sd: Array) -> Array:

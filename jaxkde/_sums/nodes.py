@@ -19,6 +19,7 @@ from jaxkde._bandwidth import as_matrix, deviations, diagonal, log_det, whiten
 from jaxkde._bounds import Bounds, Image, image_counts, over_images, too_many
 from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._lanes import up_to, when
+from jaxkde._pytrees import pytree
 from jaxkde._sums import lattice, tiles
 from jaxkde._sums.rows import extent, over_rows
 
@@ -26,7 +27,7 @@ from jaxkde._sums.rows import extent, over_rows
 _LARGEST_STAMP, _BATCH = 2048, 16
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
     """A grid, and the kernel to sum on it."""

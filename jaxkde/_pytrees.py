@@ -1,0 +1,20 @@
+"""The one way that a dataclass here becomes a pytree."""
+
+import pickle
+from typing import TypeVar
+
+import jax
+import jax.export
+
+T = TypeVar("T", bound=type)
+
+
+def pytree(cls: T) -> T:
+    """Registers it with JAX's transforms, and with `jax.export` under its own name."""
+    jax.export.register_pytree_node_serialization(
+        jax.tree_util.register_dataclass(cls),
+        serialized_name=f"jaxkde.{cls.__name__}",
+        serialize_auxdata=pickle.dumps,
+        deserialize_auxdata=pickle.loads,
+    )
+    return cls

@@ -1,0 +1,47 @@
+"""A progress bar for an eager search. It fills as the gradient falls towards its tolerance."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import Array
+
+
+@dataclasses.dataclass
+class _Watch:
+    bar: Any
+    most_digits: float = 0.0
+
+
+# A compiled search outlives any one bar, so it finds the current one here.
+_OPEN: list[_Watch] = []
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[None]:
+    from tqdm.auto import tqdm
+
+    with tqdm(total=100, desc="bandwidth", bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
+        _OPEN.append(_Watch(bar))
+        try:
+            yield
+            jax.effects_barrier()
+            bar.update(100 - bar.n)
+        finally:
+            _OPEN.pop()
+
+
+def announce(steps: Array, value: Array, excess: Array) -> None:
+    """Reports a step whose gradient is `excess` times the tolerance."""
+    jax.debug.callback(_update, steps, value, excess)
+
+
+def _update(steps: Array, value: Array, excess: Array) -> None:
+    for watch in _OPEN[-1:]:
+        watch.bar.set_postfix_str(f"step {int(steps)}, criterion {float(value):.6g}", refresh=False)
+        digits = math.log10(excess) if 1 < float(excess) < math.inf else 0
+        watch.most_digits = max(watch.most_digits, digits, 1)
+        watch.bar.update(max(0, int(99 * (1 - digits / watch.most_digits)) - watch.bar.n))

@@ -1,0 +1,263 @@
+"""Pictures with matplotlib, from the `[plot]` extra.
+
+Each function draws on `ax`, or else on the current axes, and returns it. Keywords that it does not
+know go to matplotlib. Axes are labelled from a DataFrame's columns or a Series' name.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxkde._arrays import ArrayLike, numeric
+from jaxkde._ecdf import ecdf_band
+from jaxkde._frame import Frame, check_single, labels
+from jaxkde._kde import KDE, fit
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._lscv import lscv
+from jaxkde._selection.result import Status
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["corner", "criterion", "density", "ecdf"]
+
+_MOST_MARKS = 2000
+_MOST_STEPS = 4096
+# Beyond this a band takes seconds to compute, and is hardly wider than the line.
+_MOST_BAND_ROWS = 100_000
+_SHADE: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
+
+
+def density(
+    kde: KDE,
+    ax: "Axes | None" = None,
+    *,
+    band: bool | None = None,
+    level: float = 0.95,
+    probs: Sequence[float] = (0.25, 0.5, 0.75, 0.95),
+    rug: bool = True,
+    limits: tuple[ArrayLike, ArrayLike] | None = None,
+    **style: Any,
+) -> "Axes":
+    """For one column, the density and its band. For two, its highest-density contours.
+
+    Args:
+        kde: From `jaxkde.fit`.
+        ax: Where to draw.
+        band: Whether to shade `kde.band`, which is centred on the debiased estimate. By default,
+            where there is one, for up to 100,000 rows.
+        level: The band's coverage.
+        probs: The probability inside each contour. `ax.legend()` lists them.
+        rug: Whether to mark the rows, or at most 2,000 of them.
+        limits: As for `KDE.grid`.
+        **style: For `Axes.plot` or `Axes.contour`.
+    """
+    centred, origin = _centred(kde)
+    if len(origin) > 2:
+        raise ValueError(
+            f"density draws one or two columns, not {len(origin)}; "
+            "use plot.corner, or take kde.marginal first."
+        )
+    box: Any = None if limits is None else tuple(np.asarray(end) - origin for end in limits)
+    grid, ax = centred.grid(limits=box), _axes(ax)
+    axes = [np.asarray(axis) + shift for axis, shift in zip(grid.axes, origin, strict=True)]
+    if len(origin) == 1:
+        colour = ax.plot(*axes, grid.density, **style)[0].get_color()
+        if _has_band(kde) if band is None else band:
+            points = grid.axes[0].reshape(-1, *kde._frame.event_shape)
+            shade = centred.band(jax.random.key(0), points, alpha=_alpha(level))
+            ax.fill_between(
+                axes[0], np.maximum(shade.lower, 0), shade.upper, color=colour, **_SHADE
+            )
+    else:
+        names = [None if "label" in style else f"{p:.0%}" for p in np.ravel(probs)]
+        named = dict(zip(np.ravel(centred.hdr_levels(probs)).tolist(), names, strict=True))
+        colour = _regions(ax, axes, np.asarray(grid.density).T, named, style)
+    if rug:
+        _rug(ax, kde, origin, axes, colour)
+    _label(ax, *(kde._frame.columns or [None] * len(origin)), "density")
+    return ax
+
+
+def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
+    """Each column's density on the diagonal, and each pair's contours below it.
+
+    `ax` and the result are a (d, d) array of axes; by default they fill a new figure. Other
+    keywords are as for `density`. Gaussian kernel only.
+    """
+    import matplotlib.pyplot as plt
+
+    d, limits = len(_centred(kde)[1]), options.pop("limits", None)
+    if ax is None:
+        size = (1 + 2 * d, 0.5 + 2 * d)
+        ax = plt.subplots(d, d, sharex="col", figsize=size, layout="constrained", squeeze=False)[1]
+    if np.shape(ax) != (d, d):
+        raise ValueError(f"ax must be a ({d}, {d}) array of axes, not shape {np.shape(ax)}.")
+    ax, names = np.asarray(ax), kde._frame.columns or [f"column {k}" for k in range(d)]
+    for (row, column), panel in np.ndenumerate(ax):
+        if column > row:
+            panel.set_axis_off()
+            continue
+        dims = sorted({column, row})
+        box: Any = None if limits is None else [np.broadcast_to(end, d)[dims] for end in limits]
+        density(kde.marginal(dims), panel, limits=box, **options)
+        panel.set_xlabel(names[column] if row == d - 1 else "")
+        panel.set_ylabel("" if column else names[row] if row else "density")
+    if d > 1 and (entries := ax[1, 0].get_legend_handles_labels())[0]:
+        ax[0, 1].legend(*entries, loc="center", frameon=False)
+    return ax
+
+
+def ecdf(
+    data: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    level: float = 0.95,
+    mask: ArrayLike | None = None,
+    **style: Any,
+) -> "Axes":
+    """The ECDF of one column, in its DKW band of coverage `level`. `style` is for `Axes.step`."""
+    values = np.asarray(numeric(data, "data"))
+    ecdf_band([], data, mask=mask)  # Refuses bad input before it is indexed.
+    ordered = np.sort(values if mask is None else values[np.asarray(mask)], axis=None)
+    steps = np.unique(ordered[np.linspace(0, len(ordered) - 1, _MOST_STEPS).round().astype(int)])
+    points = np.r_[-np.inf, steps].reshape(-1, *values.shape[1:])
+    band, ax = ecdf_band(points, data, alpha=_alpha(level), mask=mask), _axes(ax)
+    margin = (float(steps[-1]) - float(steps[0])) / 25 or 1
+    x = np.r_[float(steps[0]) - margin, steps, float(steps[-1]) + margin]
+    estimate, lower, upper = (np.r_[y, y[-1]] for y in jax.device_get(jax.tree.leaves(band)))
+    colour = ax.step(x, estimate, **{"where": "post", **style})[0].get_color()
+    ax.fill_between(x, lower, upper, step="post", color=colour, **_SHADE)
+    _label(ax, *(labels(data) or [None]), "cumulative probability")
+    return ax
+
+
+def criterion(
+    data: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    weights: ArrayLike | None = None,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    structure: str = "full",
+    **style: Any,
+) -> "Axes":
+    """LSCV against h, with the selected h marked. `style` is for `Axes.plot`.
+
+    For more than one column, against a multiple of the selected kernel's width.
+    """
+    kde, ax = fit(data, weights=weights, bounds=bounds, structure=structure), _axes(ax)
+    assert kde.selection is not None
+    chosen, multiples = np.asarray(kde.bandwidth), np.geomspace(1 / 8, 8, 49)
+    values = np.array(
+        [
+            lscv(
+                data,
+                chosen * m ** max(chosen.ndim, 1),
+                weights=weights,
+                bounds=bounds,
+                method="auto",
+            )
+            for m in multiples.tolist()
+        ]
+    )
+    h = chosen.item() ** (0.5 if chosen.ndim else 1) if chosen.size == 1 else 1.0
+    colour = ax.plot(h * multiples, values, **style)[0].get_color()
+    at = values[len(values) // 2]
+    ax.plot(h, at, "o", color=colour)
+    status = Status(int(kde.selection.status)).name.lower()
+    ax.annotate(status, (h, at), (0, 14), textcoords="offset points", ha="center")
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter("")
+    ax.xaxis.get_major_locator().set_params(subs=(1, 2, 5))  # type: ignore[call-arg]
+    # The narrow end may run off to either infinity, and would flatten the part that matters.
+    span = np.ptp(values[len(values) // 2 :])
+    if span > 0 and len(ax.lines) == 2:
+        ax.set_ylim(max(values.min(), at - span) - span / 10, at + 1.1 * span)
+    name = f"h for {kde._frame.columns[0]}" if kde._frame.columns else "h"
+    _label(ax, name if chosen.size == 1 else "width, as a multiple of the selected one", "LSCV")
+    return ax
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    import matplotlib.pyplot as plt
+
+    return plt.gca() if ax is None else ax
+
+
+def _alpha(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+    return 1 - level
+
+
+def _centred(kde: KDE) -> tuple[KDE, np.ndarray]:
+    """The estimate about its own origin, and that in float64, so that Unix times can be drawn."""
+    if not isinstance(kde, KDE):
+        raise TypeError(f"kde must come from jaxkde.fit(data), not be a {type(kde).__name__}.")
+    check_single(kde._frame)
+    origin = np.asarray(kde._frame.origin)
+    frame = Frame(np.zeros_like(origin), kde._frame.event_shape, None)
+    return dataclasses.replace(kde, _frame=frame), origin.sum(0, np.float64)
+
+
+def _has_band(kde: KDE) -> bool:
+    sample = kde._model.sample
+    plain = kde._model.kernel == GAUSSIAN and sample.bounds is None
+    return plain and len(sample.rows) <= _MOST_BAND_ROWS
+
+
+def _regions(
+    ax: "Axes", axes: list, values: np.ndarray, named: dict[float, Any], style: dict[str, Any]
+) -> Any:
+    """Outlines and shades the region above each level, and returns the colour."""
+    from matplotlib.cbook import normalize_kwargs
+    from matplotlib.colors import to_rgba_array
+    from matplotlib.lines import Line2D
+
+    # The spellings for a line work too, so that one style serves a whole corner plot.
+    style = normalize_kwargs(style, Line2D)
+    for key in {"color", "linewidth", "linestyle"} & set(style):
+        style[f"{key}s"] = [style.pop(key)]
+    given = to_rgba_array(style["colors"])[0] if "colors" in style else None
+    colour = ax.plot([], [], color=given, label=style.pop("label", None))[0].get_color()
+    levels = sorted(named)
+    defaults: dict[str, Any] = {
+        "levels": levels,
+        "linewidths": 0.6,
+        "colors": None if "cmap" in style else [colour],
+    }
+    ax.contour(*axes, values, **defaults | style)
+    depths = np.linspace(0.12, 0.7, len(levels)) * style.get("alpha", 1)
+    if "cmap" not in style:
+        top = max(values.max(), 2 * levels[-1])
+        ax.contourf(*axes, values, [*levels, top], colors=[(colour, depth) for depth in depths])
+        for level, depth in zip(levels, depths, strict=True):  # For `ax.legend()`.
+            ax.fill([], [], color=(colour, depth), linewidth=0, label=named[level])
+    return colour
+
+
+def _rug(ax: "Axes", kde: KDE, origin: np.ndarray, axes: list, colour: Any) -> None:
+    """Marks rows at even steps of the cumulative weight, so that light rows are mostly left out."""
+    rows, weights = jax.device_get((kde._model.sample.rows, kde._model.sample.weights))
+    w = np.ones(len(rows)) if weights is None else weights.astype(float)
+    steps = (np.arange(_MOST_MARKS) + 0.5) / _MOST_MARKS * w.sum()
+    marks = rows[np.unique(np.searchsorted(np.cumsum(w), steps))] + origin
+    low, high = np.array([axis[[0, -1]] for axis in axes]).T
+    marks = marks[((marks >= low) & (marks <= high)).all(1)].T
+    look = {"color": colour, "linestyle": "none", "alpha": 0.4, "scalex": False, "scaley": False}
+    if len(marks) == 1:
+        bottom = ax.get_xaxis_transform()
+        ax.plot(*marks, np.zeros_like(marks[0]), marker=2, markersize=7, transform=bottom, **look)
+    else:
+        ax.plot(*marks, marker=".", markersize=3, markeredgewidth=0, zorder=1, **look)
+
+
+def _label(ax: "Axes", x: Any, y: Any, *_: Any) -> None:
+    """Labels the axes that have no label yet."""
+    for axis, text in (ax.xaxis, x), (ax.yaxis, y):
+        if text is not None and not axis.get_label_text():
+            axis.set_label_text(str(text))

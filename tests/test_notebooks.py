@@ -1,0 +1,105 @@
+"""Printing, progress, pickling, moving and exporting."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import DATA
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxkde
+
+FRAME = pd.DataFrame(jaxkde.datasets.faithful(), columns=["eruption", "wait"])
+POINTS, KEY = np.float32(FRAME[:5]), jax.random.key(0)
+
+
+def test_printing():
+    kde = jaxkde.fit(FRAME)
+    lines = repr(kde).splitlines()
+    assert lines[0] == "KDE: gaussian kernel, 272 rows, 2 columns (eruption, wait)"
+    assert lines[1].startswith("  bandwidth (covariance H): [[ 0.0135")
+    assert lines[3] == f"  search: CONVERGED after {kde.selection.steps} steps"
+    assert "(standard deviation h): 0.5" in repr(jaxkde.fit(FRAME.wait, 0.5))
+    assert len(repr(jaxkde.fit(np.ones((1, 100)), np.eye(100))).splitlines()) < 8
+    batch = jax.vmap(lambda x: jaxkde.fit(x, 1.0))(np.ones((3, 5)))
+    assert repr(batch) == "KDE, batch of shape (3,): gaussian kernel, 5 rows, 1 column"
+    for other in jax.eval_shape(lambda: kde), jax.tree.map(lambda _: None, kde):
+        assert repr(other).startswith("KDE(kernel='gaussian'")
+
+
+def test_progress_shows_a_bar_and_changes_nothing(capsys):
+    quiet = jaxkde.select_bandwidth(FRAME)
+    assert capsys.readouterr().err == ""
+    watched = jaxkde.fit(FRAME, progress=True).selection
+    last = capsys.readouterr().err.split("\r")[-1]
+    assert "100%" in last
+    assert f"step {quiet.steps}, criterion {quiet.value:.4f}" in last
+    assert_allclose(watched.bandwidth, quiet.bandwidth, rtol=1e-4)
+
+
+def test_a_traced_search_has_no_bar(capsys):
+    def search():
+        return jaxkde.select_bandwidth(FRAME, progress=True, guard=False)
+
+    assert "callback" not in str(jax.make_jaxpr(search)())
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda kde: pickle.loads(pickle.dumps(kde)),
+        lambda kde: jax.device_put(kde, jax.devices()[0]),
+    ],
+    ids=["pickle", "device_put"],
+)
+def test_a_kde_survives(move):
+    options = {"weights": FRAME.wait, "kernel": "biweight", "bounds": (0, np.inf)}
+    for kde, shift in (jaxkde.fit(FRAME + 1e9), 1e9), (jaxkde.fit(FRAME, [0.3, 4], **options), 0):
+        moved = move(kde)
+        assert jax.tree.structure(moved) == jax.tree.structure(kde)
+        jax.tree.map(assert_array_equal, moved, kde)
+        assert repr(moved) == repr(kde)
+        assert_array_equal(moved.pdf(FRAME[:5] + shift), kde.pdf(FRAME[:5] + shift))
+
+
+def test_the_first_pickle_format_loads(dtype):
+    kde = pickle.loads((DATA / "kde-format-1.pickle").read_bytes())
+    times = 1.7e9 + 60 * FRAME.eruption[:40]
+    options = {"weights": FRAME.wait[:40], "bounds": (1.7e9, np.inf), "kernel": "triweight"}
+    assert kde.bandwidth.dtype == dtype
+    assert kde.selection.converged
+    assert kde.selection.trace.bandwidth[-1] == kde.bandwidth
+    assert "(eruption)" in repr(kde)
+    assert_allclose(kde.pdf(times), jaxkde.pdf(times, times, kde.bandwidth, **options), rtol=1e-4)
+
+
+def test_a_later_pickle_format_is_refused():
+    kde = jaxkde.fit([0.0], 1.0)
+    with pytest.raises(ValueError, match="later release"):
+        kde.__setstate__(kde.__getstate__() | {"format": 2})
+
+
+def exported(function, *args):
+    blob = jax.export.export(jax.jit(function))(*args).serialize()
+    return jax.export.deserialize(blob).call(*args)
+
+
+def test_export_of_a_method():
+    kde = jaxkde.fit(FRAME)
+    assert_allclose(exported(kde.logpdf, POINTS), kde.logpdf(POINTS), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_export_of_every_method_with_the_kde_as_an_argument():
+    def everything(kde, points):
+        wait = kde.conditional("eruption", points[0, 0])
+        tails = wait.cdf(points), wait.sf(points), wait.quantile(0.3)
+        wholes = kde.grid(8), kde.band(KEY, points), kde.marginal(0), kde.hdr_levels(0.5)
+        return kde.pdf(points), kde.sample(KEY, 3), tails, wholes
+
+    args = jaxkde.fit(FRAME), POINTS
+    actual, expected = exported(everything, *args), jax.jit(everything)(*args)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), actual, expected)

@@ -1,0 +1,98 @@
+"""What each picture draws, read back from its artists."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.contour import ContourSet
+from numpy.testing import assert_allclose
+
+import jaxkde
+from jaxkde import plot
+
+FRAME = pd.DataFrame(jaxkde.datasets.faithful(), columns=["eruption", "wait"])
+
+
+@pytest.fixture(autouse=True)
+def ax():
+    plt.switch_backend("agg")
+    yield plt.subplots()[1]
+    plt.close("all")
+
+
+def labels(ax):
+    return ax.get_xlabel(), ax.get_ylabel()
+
+
+def test_density_with_its_band_and_rug(ax):
+    kde = jaxkde.fit(FRAME.eruption, 0.2)
+    assert plot.density(kde, color="red", lw=3, label="mine") is ax
+    line, rug = ax.lines
+    assert_allclose(line.get_ydata(), kde.pdf(line.get_xdata()), atol=1e-4)
+    assert (line.get_color(), line.get_linewidth()) == ("red", 3)
+    assert_allclose(rug.get_xdata(), FRAME.eruption, rtol=1e-6)
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() > line.get_ydata().max()
+    assert labels(ax) == ("eruption", "density")
+    assert ax.get_legend_handles_labels()[1] == ["mine"]
+
+
+def test_unix_times_with_bounds_and_absent_rows(ax):
+    times = np.r_[1.7e9 + 60 * FRAME.eruption, np.nan]
+    kde = jaxkde.fit(times, 12.0, weights=np.isfinite(times), bounds=(1.7e9, np.inf))
+    line, rug = plot.density(kde, ax, limits=(1.7e9, 1.7e9 + 400)).lines
+    assert_allclose(line.get_xdata()[[0, -1]] - 1.7e9, [0, 400], atol=1e-3)
+    assert_allclose(line.get_ydata(), kde.pdf(line.get_xdata()), atol=1e-6)
+    assert len(rug.get_xdata()) == len(FRAME)
+    assert not ax.collections
+
+
+def test_contours_lie_on_the_levels(ax):
+    kde = jaxkde.fit(FRAME, [0.2, 4.0])
+    plot.density(kde, ax, probs=[0.5, 0.9], lw=2, color="red")
+    lines = next(c for c in ax.collections if isinstance(c, ContourSet) and not c.filled)
+    for level, segments in zip(kde.hdr_levels([0.9, 0.5]), lines.allsegs, strict=True):
+        assert_allclose(kde.pdf(np.concatenate(segments)), level, rtol=0.01)
+    assert lines.get_linewidth()[0] == 2
+    assert labels(ax) == ("eruption", "wait")
+    assert ax.get_legend_handles_labels()[1] == ["90%", "50%"]
+    plot.density(kde, ax, probs=[0.5, 0.9], cmap="magma")
+    assert ax.collections[-1].get_cmap().name == "magma"
+
+
+def test_corner():
+    kde = jaxkde.fit(FRAME, [0.2, 4.0])
+    axes = plot.corner(kde, color="green")
+    assert labels(axes[1, 0]) == ("eruption", "wait")
+    assert not axes[0, 1].axison
+    x, y = axes[1, 1].lines[0].get_data()
+    assert_allclose(y, kde.marginal("wait").pdf(x), atol=1e-5)
+    assert plot.corner(kde, axes, rug=False, band=False) is axes
+
+
+def test_ecdf(ax):
+    assert plot.ecdf(FRAME.wait, ax, alpha=0.5) is ax
+    x, y = ax.lines[0].get_data()
+    assert_allclose(y, [(FRAME.wait <= t).mean() for t in x], atol=1e-6)
+    assert ax.lines[0].get_alpha() == 0.5
+    edge = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(edge[edge[:, 0] == x[0], 1].max(), np.sqrt(np.log(40) / 544), rtol=1e-5)
+    assert labels(ax) == ("wait", "cumulative probability")
+
+
+@pytest.mark.parametrize("data", [FRAME.eruption, FRAME], ids=["1-D", "2-D"])
+def test_criterion_marks_its_minimum(data, ax):
+    curve, point = plot.criterion(data, ax).lines
+    result = jaxkde.select_bandwidth(data)
+    assert_allclose(
+        point.get_xydata()[0], [result.bandwidth if data.ndim == 1 else 1, result.value], 1e-4
+    )
+    assert_allclose(curve.get_xydata()[curve.get_ydata().argmin()], point.get_xydata()[0])
+
+
+def test_bad_requests():
+    with pytest.raises(ValueError, match=r"use plot\.corner"):
+        plot.density(jaxkde.fit(np.eye(3), 1.0))
+    with pytest.raises(TypeError, match="must come from"):
+        plot.density(FRAME)
+    with pytest.raises(ValueError, match="level must lie"):
+        plot.ecdf(FRAME.wait, level=95)
