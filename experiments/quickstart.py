@@ -9,16 +9,12 @@ import matplotlib.pyplot as plt
 
 import jaxkde
 
-data = jaxkde.datasets.faithful()
-kde = jaxkde.fit(data)
-print(kde.selection)
+kde = jaxkde.fit(jaxkde.datasets.faithful())
+print(kde)
 
-grid = kde.grid()
 figure, ax = plt.subplots(figsize=(6, 4), layout="constrained")
-contours = ax.contourf(*grid.axes, grid.density.T, levels=12, cmap="Blues")
-ax.scatter(*data.T, s=5, color="black", alpha=0.5, linewidths=0)
+jaxkde.plot.density(kde, ax).legend(title="probability inside", loc="upper left")
 ax.set(xlabel="eruption (minutes)", ylabel="wait (minutes)", title="Old Faithful, full H by LSCV")
-figure.colorbar(contours, label="density")
 path = sys.argv[1] if len(sys.argv) > 1 else "faithful.png"
 figure.savefig(path, dpi=110)
 print(f"saved {path}")

@@ -74,18 +74,6 @@ def test_awkward_data_get_a_bandwidth_that_suits_the_bulk(criterion, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("criterion", ["mixture", "scv", "likelihood"])
-def test_follows_units_and_ignores_order_and_absent_rows(criterion, rng):
-    data, w = rng.normal(size=(200, 2)) + 3 * rng.integers(2, size=(200, 1)), rng.random(200)
-    expected = np.asarray(select_bandwidth(data, weights=w, criterion=criterion).bandwidth)
-    order = rng.permutation(210)
-    for units in np.array([[1e-15, 1e-15], [1e15, 1e15], [-1e-3, 1e6]]):
-        moved = np.vstack([(data + 1e6) * units, np.full((10, 2), np.nan)])[order]
-        result = select_bandwidth(moved, weights=np.r_[w, np.zeros(10)][order], criterion=criterion)
-        assert_same_bandwidth(np.asarray(result.bandwidth) / np.outer(units, units), expected, 2e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("criterion", ["mixture", "scv", "likelihood"])
 def test_gradient(criterion, rng, x64):
     data, w = rng.normal(size=60) + 4 * rng.integers(2, size=60), 0.5 + rng.random(60)
     along_data, along_weights = rng.normal(size=(2, 60))

@@ -9,7 +9,7 @@ import pytest
 
 import jaxkde
 
-KEY = jax.random.key(0)
+KEY, TRUTH = jax.random.key(0), jaxkde.theory.wand_jones("K")
 # Each takes (points, data, bandwidth, weights) and gives a scalar.
 FUNCTIONS = {
     "pdf": lambda p, x, H, w: jaxkde.pdf(p, x, H, weights=w).sum(),
@@ -28,6 +28,8 @@ FUNCTIONS = {
     "band": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).band(KEY, p).upper.sum(),
     "hdr_levels": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).hdr_levels(0.9),
     "ecdf": lambda p, x, H, w: jaxkde.ecdf(p, x, weights=w).sum(),
+    "mixture": lambda p, x, H, w: jaxkde.fit(x, "mixture", weights=w, guard=False).bandwidth.sum(),
+    "theory": lambda p, x, H, w: TRUTH.ise(x, H, w) + TRUTH.bias(p, H).sum() + TRUTH.amise(N, H),
     "params": lambda p, x, H, w: jaxkde.from_params(jaxkde.to_params(H)).sum(),
 }
 QUICK = ("pdf", "logpdf", "loo_logpdf", "lscv")

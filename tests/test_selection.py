@@ -128,7 +128,7 @@ def test_plug_in_is_near_rs(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("criterion", ["lscv", "plugin", "normal"])
+@pytest.mark.parametrize("criterion", ["lscv", "plugin", "normal", "mixture", "scv", "likelihood"])
 def test_bandwidth_follows_units_and_ignores_order_and_absent_rows(criterion, rng):
     data, w = rng.standard_t(2, size=(200, 2)), rng.random(200)
     expected = np.asarray(select_bandwidth(data, weights=w, criterion=criterion).bandwidth)

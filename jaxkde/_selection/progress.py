@@ -22,9 +22,10 @@ _OPEN: list[_Watch] = []
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[None]:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     with tqdm(total=100, desc="bandwidth", bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
+        bar.set_postfix_str("starting")
         _OPEN.append(_Watch(bar))
         try:
             yield
