@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from jaxkde._arrays import (
     ArrayLike,
@@ -19,7 +18,7 @@ from jaxkde._arrays import (
     promote,
 )
 from jaxkde._frame import Frame
-from jaxkde._linalg import divide, dot, is_contraction, log, norm
+from jaxkde._linalg import cholesky, diagonal, divide, dot, is_contraction, log, norm, unit_inverse
 
 # Rounding leaves a computed covariance slightly asymmetric; this is on the scale of a correlation.
 _ASYMMETRY = 1e-3
@@ -80,13 +79,13 @@ def is_valid(bandwidth: Array) -> Array:
     bandwidth = jax.lax.stop_gradient(bandwidth)
     if bandwidth.ndim < 2:
         return (jnp.isfinite(bandwidth) & (bandwidth > 0)).all()
-    return _is_symmetric(bandwidth) & is_valid(jnp.diag(jnp.linalg.cholesky(bandwidth)))
+    return _is_symmetric(bandwidth) & is_valid(jnp.diag(cholesky(bandwidth)))
 
 
 def to_factor(bandwidth: Array, d: int) -> Array:
     """L, as a lower-triangular matrix or, where that is diagonal, as a (d,) vector."""
     if bandwidth.ndim == 2:
-        return jnp.linalg.cholesky(bandwidth)
+        return cholesky(bandwidth)
     return jnp.broadcast_to(bandwidth, (d,))
 
 
@@ -108,10 +107,7 @@ def whiten(factor: Array, columns: Array) -> Array:
         return divide(columns, factor[:, None])
     # Inverting only the unit-free T keeps every derivative in range, whatever the units.
     scale = diagonal(factor)[:, None]
-    identity = jnp.eye(len(factor), dtype=factor.dtype)
-    return dot(
-        solve_triangular(divide(factor, scale), identity, lower=True), divide(columns, scale)
-    )
+    return dot(unit_inverse(divide(factor, scale)), divide(columns, scale))
 
 
 def is_wider(factor: Array, other: Array) -> Array:
@@ -121,13 +117,6 @@ def is_wider(factor: Array, other: Array) -> Array:
 
 def as_matrix(factor: Array) -> Array:
     return factor if factor.ndim == 2 else jnp.diag(factor)
-
-
-def diagonal(factor: Array) -> Array:
-    if factor.ndim == 1:
-        return factor
-    # Not `jnp.diag`, whose gather and its transpose each compile to kernels of their own.
-    return jnp.where(np.eye(len(factor), dtype=bool), factor, 0).sum(1)
 
 
 def deviations(factor: Array) -> Array:
@@ -155,7 +144,7 @@ def _to_params(bandwidth: Array) -> Array:
     bandwidth = bandwidth * poison(is_valid(bandwidth), bandwidth.dtype)
     if bandwidth.ndim < 2:
         return jnp.log(bandwidth)
-    factor = jnp.linalg.cholesky(bandwidth)
+    factor = cholesky(bandwidth)
     scale = jnp.diag(factor)
     return jnp.tril(factor / scale[:, None], -1) + jnp.diag(jnp.log(scale))
 

@@ -1,8 +1,16 @@
-"""Arithmetic that stay accurate in float32, on any platform."""
+"""Arithmetic that stays accurate in float32, on any platform."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.scipy.linalg import solve_triangular
+
+from jaxkde._lanes import lane_by_lane
+
+# Two batched LAPACK calls at once can deadlock jaxlib's CPU threads. So matrices up to this size
+# are factored by formula, and larger ones a lane at a time.
+_BY_FORMULA = 3
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -38,10 +46,63 @@ def norm(x: Array) -> Array:
     return unit * jnp.sqrt(((x / unit[..., None]) ** 2).sum(-1))
 
 
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    """The lower factor of a symmetric matrix. Its last entry is NaN unless that is definite."""
+    d = len(matrix)
+    if d > _BY_FORMULA:
+        return lane_by_lane(lambda: jnp.linalg.cholesky(matrix))
+    rest, factor, index = matrix / 2 + matrix.T / 2, jnp.zeros_like(matrix), np.arange(d)
+    for k in range(d):
+        column = rest[:, k] / jnp.sqrt(rest[k, k])
+        factor = jnp.where((index[:, None] >= k) & (index[None] == k), column[:, None], factor)
+        rest = rest - column[:, None] * column[None]
+    return factor
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = cholesky(*primals)
+    scale = diagonal(factor)
+    undo = divide(unit_inverse(divide(factor, scale[:, None])), scale[None])
+    change = dot(dot(undo, tangents[0]), undo.T)
+    halves = (np.tri(len(factor)) / 2 - np.eye(len(factor)) / 4).astype(factor.dtype)
+    return factor, dot(factor, halves * (change + change.T))
+
+
+@jax.custom_jvp
+def unit_inverse(matrix: Array) -> Array:
+    """The inverse of a lower-triangular matrix with ones on its diagonal."""
+    d = len(matrix)
+    result = identity = np.eye(d, dtype=matrix.dtype)
+    if d > _BY_FORMULA:
+        return lane_by_lane(lambda: solve_triangular(matrix, identity, lower=True))
+    for k in range(d - 1):
+        result = result - jnp.where(np.arange(d) > k, matrix[:, k], 0)[:, None] * result[k][None]
+    return jnp.asarray(result)
+
+
+@jax.custom_jvp
+def inverse(matrix: Array) -> Array:
+    return lane_by_lane(lambda: jnp.linalg.inv(matrix))
+
+
+unit_inverse.defjvps(lambda change, undo, _: -dot(dot(undo, jnp.tril(change, -1)), undo))
+inverse.defjvps(lambda change, undo, _: -dot(dot(undo, change), undo))
+
+
+def diagonal(factor: Array) -> Array:
+    """Of a matrix, or of a diagonal one that is held as a vector."""
+    if factor.ndim == 1:
+        return factor
+    # Not `jnp.diag`, whose gather and its transpose each compile to kernels of their own.
+    return jnp.where(np.eye(len(factor), dtype=bool), factor, 0).sum(1)
+
+
 def is_contraction(matrix: Array) -> Array:
     """Whether `matrix` shortens every vector. False for NaN."""
     gap = jnp.eye(len(matrix), dtype=matrix.dtype) - dot(matrix, matrix.T)
-    return ~jnp.isnan(jnp.linalg.cholesky(gap, symmetrize_input=False)).any()
+    return ~jnp.isnan(cholesky(gap)[-1, -1])
 
 
 def positive_part(matrix: Array) -> Array:

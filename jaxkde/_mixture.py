@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._bandwidth import covariance, log_peak, log_roughness, whiten
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot
 
 _FAR = 1e9  # Standard deviations. Any density has vanished long before; no product overflows.
 
@@ -27,7 +27,7 @@ class Mixture(NamedTuple):
 
     def whitened(self, x: Array) -> tuple[Array, Array]:
         """Each component's factor, and the points in its frame, with shape (k, d, m)."""
-        roots = jnp.linalg.cholesky(self.covariances)
+        roots = jax.vmap(cholesky)(self.covariances)
         u = jax.vmap(whiten)(roots, x[None] - self.means[..., None])
         return roots, jnp.clip(u, -_FAR, _FAR)
 
@@ -102,7 +102,7 @@ class Mixture(NamedTuple):
 
 def _change(h: Array, u: Array, peak: Array) -> Array:
     """What smoothing adds to the component, from the log of the ratio."""
-    wider = jnp.linalg.cholesky(jnp.eye(len(h), dtype=h.dtype) + h)
+    wider = cholesky(jnp.eye(len(h), dtype=h.dtype) + h)
     v = whiten(wider, u)
     log_growth = jnp.log1p(jnp.diag(h) - (jnp.tril(wider, -1) ** 2).sum(1)).sum()  # log |I + h|
     ratio = ((v * whiten(wider, dot(h, u))).sum(0) - log_growth) / 2

@@ -15,7 +15,7 @@ from jaxkde._bandwidth import as_matrix, covariance, whiten
 from jaxkde._density.model import Model
 from jaxkde._frame import Frame
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot
 from jaxkde._sample import Sample
 from jaxkde._sums import tiles, walls
 from jaxkde._sums.devices import compiled
@@ -69,11 +69,7 @@ def _condition(
     box = bounds and bounds.take(list(given))
     ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
     at = at * poison(ok, x.dtype)
-    root = (
-        as_matrix(factor[order])
-        if factor.ndim == 1
-        else jnp.linalg.cholesky(covariance(factor[order]))
-    )
+    root = as_matrix(factor[order]) if factor.ndim == 1 else cholesky(covariance(factor[order]))
     u, sides = walls.locate(x[order[:g]], at, root[:g, :g], box)
 
     exponent = jnp.where(w == 0, -jnp.inf, -(u**2).sum(0) / 2)

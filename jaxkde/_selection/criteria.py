@@ -11,7 +11,7 @@ from jaxkde._bandwidth import covariance, log_det, log_roughness, whiten
 from jaxkde._density.model import Model, Ready
 from jaxkde._density.pdf import log_without_own
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot
 from jaxkde._sample import Sample
 from jaxkde._selection.descent import Objective
 from jaxkde._selection.em import fit_mixture
@@ -64,7 +64,7 @@ def _smoothed_cross_validation(
         h, identity = covariance(shape), jnp.eye(len(shape), dtype=shape.dtype)
 
         def square(h: Array) -> Array:
-            wider = jnp.linalg.cholesky(identity + h)
+            wider = cholesky(identity + h)
             return rows.company(dot(pilot, wider)) * jnp.exp(-log_det(wider))
 
         twice, once = jax.lax.map(square, jnp.stack([h, h / 2]))

@@ -10,7 +10,7 @@ import optax
 from jax import Array
 
 from jaxkde._lanes import choose, lane_by_lane
-from jaxkde._linalg import dot
+from jaxkde._linalg import dot, inverse
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER, shorten
 from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of
@@ -168,5 +168,5 @@ def _at_minimum_jvp(
     push = jax.jvp(lambda args: slope(zero, args), (args,), (tangents[1],))[1]
     hessian, push = choose(found, (hessian, push), (identity, zero))
     hessian += jnp.diag(jnp.diag(hessian) == 0)  # A parameter at its cap does not move.
-    step = -dot(jnp.linalg.inv(hessian), push)
+    step = -dot(inverse(hessian), push)
     return factor, jax.jvp(lambda step: structure.move(factor, step), (zero,), (step,))[1]

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxkde._bandwidth import covariance, whiten
 from jaxkde._lanes import choose, when
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot
 from jaxkde._mixture import Mixture
 from jaxkde._selection.scales import Scales, normal_ratio
 from jaxkde._sums.rows import over_rows
@@ -121,7 +121,7 @@ def _split(mixture: Mixture, rows: _Rows, slot: Array) -> Mixture:
     worst = jnp.argmax(jnp.trace(misfit, axis1=1, axis2=2) / (mixture.weights + 1 / rows.n))
     v = _leading(misfit[worst])
     weight, mean, sigma = (part[worst] for part in mixture)
-    axis = dot(jnp.linalg.cholesky(sigma), jnp.where(dot(skew[worst], v) < 0, -v, v))
+    axis = dot(cholesky(sigma), jnp.where(dot(skew[worst], v) < 0, -v, v))
     # Light tails call for two modes; heavy ones for a narrow part and a wide one.
     modes, narrowed = dot(v, dot(kurtosis[worst], v)) < 0, sigma - 0.64 * jnp.outer(axis, axis)
     offset = jnp.where(modes, 0.8, 0.2) * axis

@@ -9,7 +9,7 @@ from jax import Array
 from jaxkde._arrays import Numeric
 from jaxkde._bandwidth import is_wider, whiten
 from jaxkde._lanes import when
-from jaxkde._linalg import dot, positive_part
+from jaxkde._linalg import cholesky, dot, positive_part
 from jaxkde._selection.least_squares import CrossValidation
 from jaxkde._selection.result import Reason, first_of
 from jaxkde._selection.structure import Structure
@@ -34,7 +34,7 @@ def widen(factor: Array, floor: Array, structure: Structure) -> Array:
     relative = whiten(factor, jnp.diag(floor))
     identity = jnp.eye(len(factor), dtype=factor.dtype)
     excess = positive_part(dot(relative, relative.T) - identity)
-    return dot(factor, jnp.linalg.cholesky(identity + excess))
+    return dot(factor, cholesky(identity + excess))
 
 
 def is_clustered(criterion: CrossValidation, factor: Array) -> Array:

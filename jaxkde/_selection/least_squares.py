@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import diagonal
-from jaxkde._linalg import divide, log
+from jaxkde._linalg import diagonal, divide, log
 from jaxkde._sample import mass_of_others
 
 

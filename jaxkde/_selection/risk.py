@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._bandwidth import log_roughness, whiten
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot, inverse
 from jaxkde._mixture import Mixture
 from jaxkde._selection.descent import Method, local_minimum
 from jaxkde._selection.scales import normal_ratio
@@ -44,9 +44,9 @@ def survey(mixture: Mixture, n: Array, root: Array, structure: Structure) -> tup
     """
     given = mixture, n, root
     mixture, n, root = jax.lax.stop_gradient(given)
-    precision = mixture._replace(covariances=jnp.linalg.inv(mixture.covariances)).within()
-    spreads = jnp.stack([mixture.within() + mixture.between(), jnp.linalg.inv(precision)])
-    shapes = jax.vmap(lambda s: structure.restrict(dot(root, jnp.linalg.cholesky(s))))(spreads)
+    precision = mixture._replace(covariances=jax.vmap(inverse)(mixture.covariances)).within()
+    spreads = jnp.stack([mixture.within() + mixture.between(), inverse(precision)])
+    shapes = jax.vmap(lambda s: structure.restrict(dot(root, cholesky(s))))(spreads)
     sizes = normal_ratio(n, structure.d) * jnp.geomspace(1 / 16, 4, _TRIALS, dtype=n.dtype)
 
     def trial(number: Array) -> Array:

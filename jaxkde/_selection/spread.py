@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import diagonal, whiten
-from jaxkde._linalg import divide, dot
+from jaxkde._bandwidth import whiten
+from jaxkde._linalg import cholesky, diagonal, divide, dot
 from jaxkde._sums.order import quantiles
 from jaxkde._sums.rows import extent, over_rows
 
@@ -56,9 +56,9 @@ def robust_root(x: Array, w: Array, *, full: bool) -> tuple[Array, Array]:
     # One Cholesky factorisation cannot see a correlation within eps of 1. A second one can, on
     # data that a rough first has already sphered.
     identity, eps = jnp.eye(len(x), dtype=x.dtype), jnp.finfo(x.dtype).eps
-    rough = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(sd > 0, 1e-3 * sd**2, 1)))
+    rough = cholesky(gram + jnp.diag(jnp.where(sd > 0, 1e-3 * sd**2, 1)))
     gram = covariance_in(rough)
-    fine = jnp.linalg.cholesky(gram + identity * (4 * eps * gram + eps**2))
+    fine = cholesky(gram + identity * (4 * eps * gram + eps**2))
     return centre, jnp.where(sd > 0, unit, 0)[:, None] * dot(rough, fine)
 
 

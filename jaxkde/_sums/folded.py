@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._bandwidth import covariance, deviations, diagonal, log_det
+from jaxkde._bandwidth import covariance, deviations, log_det
 from jaxkde._bounds import Bounds, Image, image_counts, over_images
 from jaxkde._kernels import GAUSSIAN_REACH
-from jaxkde._linalg import divide, dot
+from jaxkde._linalg import cholesky, diagonal, divide, dot
 from jaxkde._sums.cross import Places, gaussian_sum
 from jaxkde._sums.pairs import Pairs
 from jaxkde._sums.rows import anchor
@@ -50,7 +50,7 @@ class Folded(NamedTuple):
     def curvature(self, factor: Array, entries: tuple[np.ndarray, np.ndarray]) -> Array:
         def heated(change: Array) -> Array:
             lower = jnp.zeros_like(factor).at[entries].set(change)
-            shape = jnp.linalg.cholesky(jnp.eye(len(factor), dtype=factor.dtype) + lower + lower.T)
+            shape = cholesky(jnp.eye(len(factor), dtype=factor.dtype) + lower + lower.T)
             return self._total(dot(factor, shape)) * jnp.exp(-log_det(shape))
 
         return jax.jacfwd(jax.jacfwd(heated))(jnp.zeros(len(entries[0]), factor.dtype))
@@ -81,7 +81,7 @@ class Mirrored(NamedTuple):
 
         def term(image: Image) -> Array:
             # A kernel and its mirror image convolve into a Gaussian of covariance H + SHS.
-            both = jnp.linalg.cholesky(covariance(factor) * (1 + image.sign * image.sign.T))
+            both = cholesky(covariance(factor) * (1 + image.sign * image.sign.T))
             return total(image, both, None) - beta * total(image, factor, jnp.arange(len(w)))
 
         counts = image_counts(bounds, math.sqrt(2) * GAUSSIAN_REACH * deviations(factor))

@@ -15,10 +15,11 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import as_matrix, deviations, diagonal, log_det, whiten
+from jaxkde._bandwidth import as_matrix, deviations, log_det, whiten
 from jaxkde._bounds import Bounds, Image, image_counts, over_images, too_many
 from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._lanes import up_to, when
+from jaxkde._linalg import diagonal
 from jaxkde._pytrees import pytree
 from jaxkde._sums import lattice, tiles
 from jaxkde._sums.rows import extent, over_rows

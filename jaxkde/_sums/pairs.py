@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._bandwidth import diagonal, whiten
-from jaxkde._linalg import dot
+from jaxkde._bandwidth import whiten
+from jaxkde._linalg import diagonal, dot
 from jaxkde._sums import devices, tiles
 from jaxkde._sums.rows import anchor
 

@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import as_matrix, diagonal, is_wider, log_det, whiten
+from jaxkde._bandwidth import as_matrix, is_wider, log_det, whiten
 from jaxkde._bounds import Bounds
 from jaxkde._lanes import when
-from jaxkde._linalg import dot
+from jaxkde._linalg import diagonal, dot
 from jaxkde._sums import lattice, tiles
 from jaxkde._sums.rows import anchor, extent, over_rows
 

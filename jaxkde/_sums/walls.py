@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import diagonal, whiten
+from jaxkde._bandwidth import whiten
 from jaxkde._bounds import Bounds
-from jaxkde._linalg import divide, dot
+from jaxkde._linalg import diagonal, divide, dot
 from jaxkde._sums.tiles import FAR
 
 # In a box this many bandwidths wide, both expansions are good to 1e-8.

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxkde._arrays import Numeric, nan_where_missing, poison
 from jaxkde._bandwidth import as_matrix, covariance, is_valid, to_factor
-from jaxkde._linalg import dot
+from jaxkde._linalg import cholesky, dot
 from jaxkde._mixture import Mixture
 from jaxkde._sample import Sample, clean, is_sound
 from jaxkde._selection.least_squares import CrossValidation
@@ -77,7 +77,7 @@ def draw(key: Array, parts: Components, *, shape: tuple[int, ...]) -> Array:
     count, d, (which_key, noise_key) = math.prod(shape), means.shape[1], jax.random.split(key)
     which = jax.random.choice(which_key, len(weights), (count,), p=jax.lax.stop_gradient(weights))
     noise = jax.random.normal(noise_key, (count, 1, d), means.dtype)
-    draws = means[which] + (jnp.linalg.cholesky(covariances)[which] * noise).sum(-1)
+    draws = means[which] + (jax.vmap(cholesky)(covariances)[which] * noise).sum(-1)
     return draws.reshape(*shape, d)
 
 
