@@ -77,8 +77,8 @@ def summary(results: pd.DataFrame, d: int) -> None:
             logs = group[group.kind == kind].groupby("mixture").log_ratio
             mean, error = np.exp(logs.mean().mean()), np.linalg.norm(logs.sem()) / len(logs)
             tail, failed = np.exp(logs.obj.quantile(0.95)), logs.obj.isna().sum()
-            failures = f", {failed} failed" if failed else ""
-            rows[-1].append(f"{mean:.2f} ± {mean * error:.2f} ({tail:.1f}){failures}")
+            cell = f"{mean:.2f} ± {mean * error:.2f} ({tail:.1f})" if mean < 100 else "over 100"
+            rows[-1].append(cell + (f", and {failed} singular" if failed else ""))
     table([*[f"d = {d}", "structure"][:d], *KINDS], rows)
 
 

@@ -16,6 +16,7 @@ from jaxkde._sums.walls import multiplier
 
 # A sum whose largest term is within e^±20 of 1 can be squared and divided by safely.
 _SAFE_EXPONENT = 20.0
+_PARTS = 8
 
 
 class Places(NamedTuple):
@@ -175,7 +176,11 @@ def _shifted(ceiling: float | None, rows: _Rows, points: _Points) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _tile_sum(ceiling: float | None, rows: _Rows, points: _Points) -> Array:
-    return dot(rows.unit, short_exp(_shifted(ceiling, rows, points)))
+    # Adding a few parts of the tile inside the fused loop leaves less to write out and read back.
+    parts = tiles.parts(rows, _PARTS if len(rows.at.x) <= tiles.UNROLLED else 1)
+    terms = jax.tree.reduce(jnp.add, [short_exp(_shifted(ceiling, part, points)) for part in parts])
+    # The levels hold the weights, so these are ones. XLA would slow down if it could see that.
+    return tiles.contract(jnp.maximum(parts[0].unit, 1), terms)
 
 
 @_tile_sum.defjvp

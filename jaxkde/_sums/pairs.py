@@ -40,7 +40,7 @@ class Pairs(NamedTuple):
         def tile(a: _Tile, b: _Tile, _: None) -> tuple[Array, None, None]:
             r = jnp.minimum(tiles.squared_distance(a.u, b.u), 1e4)  # Keeps r³·0 from being NaN.
             laguerre = ((r - 3 * (d + 4)) * r + 3 * (d + 2) * (d + 4)) * r - d * (d + 2) * (d + 4)
-            return dot(dot(a.w, laguerre * jnp.exp(-r / 2)), b.w), None, None
+            return dot(tiles.contract(a.w, laguerre * jnp.exp(-r / 2)), b.w), None, None
 
         return _over_pairs(tile, self._whitened(factor), self.weights)[0]
 
@@ -156,7 +156,7 @@ def _overlap(u: Array, w: Array, beta: Array) -> Array:
 
     def tile(a: _Tile, b: _Tile, beta: Array) -> tuple[Array, None, None]:
         k, alpha = _overlap_terms(a, b)
-        return dot(dot(a.w, k * (alpha - beta * k)), b.w), None, None
+        return dot(tiles.contract(a.w, k * (alpha - beta * k)), b.w), None, None
 
     return _over_pairs(tile, u, w, beta)[0]
 
@@ -174,11 +174,11 @@ def _overlap_jvp(
 
         def along(x: Array, y: Array) -> tuple[Array, Array]:
             pull = k * (alpha - 2 * beta * k) * tiles.difference(x, y)
-            return -tiles.contract(pull, b.w), dot(a.w, pull)
+            return -tiles.contract(pull, b.w), tiles.contract(a.w, pull)
 
         pull_a, pull_b = tiles.each_coordinate(along, a.u, b.u)
-        term_a, term_b = tiles.contract(term, b.w), dot(a.w, term)
-        totals = dot(term_b, b.w), dot(dot(a.w, k * k), b.w)
+        term_a, term_b = tiles.contract(term, b.w), tiles.contract(a.w, term)
+        totals = dot(term_b, b.w), dot(tiles.contract(a.w, k * k), b.w)
         return totals, (term_a, pull_a), (term_b, pull_b)
 
     (value, squares), (term, pull) = _over_pairs(tile, u, w, beta)

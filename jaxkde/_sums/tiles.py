@@ -5,6 +5,7 @@ another, `b`, along its second. XLA's CPU backend vectorises along the second ax
 stays fixed in the innermost loop, so every loop here runs over `a` inside and `b` outside.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax import Array
 from jaxkde._linalg import dot
 
 # Coordinates that are unrolled into one fused loop. More than this only slows compilation.
-_UNROLLED = 16
+UNROLLED = 16
 # Whitened coordinates are clipped here, so that a difference and its square stay finite.
 FAR = 1e18
 
@@ -44,6 +45,12 @@ def split(tree: Any, count: int) -> Any:
         return jnp.moveaxis(padded.reshape(*lead, count, size), -2, 0)
 
     return jax.tree.map(one, tree)
+
+
+def parts(tree: Any, most: int) -> list[Any]:
+    """Equal pieces along the last axis, with no padding."""
+    count = math.gcd(most, jax.tree.leaves(tree)[0].shape[-1])
+    return [jax.tree.map(lambda x, k=k: jnp.split(x, count, -1)[k], tree) for k in range(count)]
 
 
 def join(tree: Any, n: int) -> Any:
@@ -84,7 +91,7 @@ def difference(a: Array, b: Array) -> Array:
 def squared_distance(a: Array, b: Array) -> Array:
     """|a − b|², from differences: expanding the square would cancel far from the origin."""
     d = len(a)
-    if d <= _UNROLLED:
+    if d <= UNROLLED:
         return jax.tree.reduce(jnp.add, [difference(a[k], b[k]) ** 2 for k in range(d)])
     groups = [extend(x.T, -d % 8).T.reshape(-1, 8, x.shape[1]) for x in (a, b)]
     return total(lambda group: squared_distance(*group), groups)
@@ -92,7 +99,7 @@ def squared_distance(a: Array, b: Array) -> Array:
 
 def each_coordinate(function: Callable[..., Any], *arrays: Array) -> Any:
     """`function` on row k of every array, stacked over k, one tile at a time."""
-    if len(arrays[0]) > _UNROLLED:
+    if len(arrays[0]) > UNROLLED:
         return each(lambda rows: function(*rows), arrays)
     results = [function(*rows) for rows in zip(*arrays, strict=True)]
     return jax.tree.map(lambda *parts: jnp.stack(parts), *results)
