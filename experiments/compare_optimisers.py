@@ -36,10 +36,11 @@ def counted_lbfgs() -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(lbfgs.init, update)
 
 
+# SGD's rate is the largest that is stable up to d = 8. Adam does alike from 0.05 to 0.2.
 OPTIMISERS = {
     "default": None,
-    "SGD": optax.sgd(0.3),
-    "Adam": optax.adam(0.05),
+    "SGD": optax.sgd(0.1),
+    "Adam": optax.adam(0.1),
     "L-BFGS": counted_lbfgs(),
 }
 

@@ -185,3 +185,11 @@ def test_bad_requests(options, error, message):
 def test_own_criterion_is_refused_data_that_float32_cannot_hold(rng):
     with pytest.raises(ValueError, match="centre the data"):
         select_bandwidth(1.7e9 + 60 * rng.normal(size=50), criterion=own_lscv)
+
+
+@pytest.mark.slow
+def test_mixture_in_a_hundred_dimensions(rng):
+    """Its batches of large matrices would hang a CPU if LAPACK were given them whole."""
+    result = select_bandwidth(rng.normal(size=(200, 100)), criterion="mixture", structure="scalar")
+    assert result.converged
+    assert 0.7 < result.bandwidth[0, 0] ** 0.5 < 2

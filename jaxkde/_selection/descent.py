@@ -16,8 +16,8 @@ from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of
 from jaxkde._selection.structure import Structure
 
-# (factor, args) → (loss, a vector to report). The loss has curvature near 1 at its minimum, so
-# that its gradient estimates the relative error of the bandwidth.
+# (factor, args) → (loss, a vector to report). The loss has curvature 1 to 10 at its minimum, so
+# that its gradient bounds the relative error of the bandwidth.
 Objective = Callable[[Array, Any], tuple[Array, Array]]
 
 _RUNNING = -1

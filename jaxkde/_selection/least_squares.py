@@ -44,7 +44,7 @@ class CrossValidation(NamedTuple):
 def lscv_loss(factor: Array, criterion: CrossValidation, reference: Array) -> tuple[Array, Array]:
     """An increasing function of LSCV that is free of units and of overflow; and its `measure`.
 
-    It is ±log(1 + |LSCV| / V(reference)), scaled to have curvature near 1 at the minimum.
+    It is ±log(1 + |LSCV| / V(reference)), scaled to have curvature 1 to 10 at the minimum.
     """
     n = jax.lax.stop_gradient(criterion.n)
     size, scale = criterion.sums.overlap(factor, criterion.beta)

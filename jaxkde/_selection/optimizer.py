@@ -20,7 +20,9 @@ def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
 
 def _damped_lbfgs() -> optax.GradientTransformation:
     """`optax.scale_by_lbfgs`, kept positive definite on the concave slopes far from a minimum."""
-    lbfgs = optax.scale_by_lbfgs(memory_size=12)
+
+    def lbfgs(params: Array) -> optax.GradientTransformation:
+        return optax.scale_by_lbfgs(memory_size=min(max(params.size, 12), 36))
 
     def update(grad: Array, state: Any, params: Array) -> tuple[Array, Any]:
         step = params - state.params
@@ -29,11 +31,10 @@ def _damped_lbfgs() -> optax.GradientTransformation:
         needed = jnp.abs((step * grad).sum()) * jnp.abs(step).max() / LONGEST_STEP
         extra = jnp.maximum(jnp.abs(curvature), needed) - curvature
         length = jnp.maximum((step**2).sum(), jnp.finfo(step.dtype).tiny)
-        return lbfgs.update(
-            grad, state._replace(updates=state.updates - extra / length * step), params
-        )
+        damped = state._replace(updates=state.updates - extra / length * step)
+        return lbfgs(params).update(grad, damped, params)
 
-    return optax.GradientTransformation(lbfgs.init, update)
+    return optax.GradientTransformation(lambda params: lbfgs(params).init(params), update)
 
 
 class _Trust(NamedTuple):

@@ -26,7 +26,7 @@ class Risk(NamedTuple):
     near_ceiling: Array  # Even there, the estimate is little better than 0 everywhere.
 
     def loss(self, factor: Array) -> Array:
-        """An increasing function of the MISE, with curvature near 1 at the minimum."""
+        """An increasing function of the MISE, with curvature 1 to 10 at the minimum."""
         mixture, n, shape = self.mixture, self.n, whiten(self.root, factor)
         low = (len(shape) + 4) / 4 * mixture.log_mise(shape, n)
         return jnp.where(self.near_ceiling, -mixture.gain(shape, n, self.log_unit), low)
