@@ -12,7 +12,7 @@ from scipy import optimize
 
 import jaxkde
 from jaxkde import Reason, Status, select_bandwidth
-from jaxkde.theory import marron_wand, wand_jones
+from jaxkde.theory import NormalMixture, marron_wand, wand_jones
 
 KEY, FAITHFUL = jax.random.key(0), real_data("faithful")
 ENTRY = np.array([[0, 1], [1, 2]])  # Spreads three numbers over a symmetric matrix.
@@ -188,8 +188,22 @@ def test_own_criterion_is_refused_data_that_float32_cannot_hold(rng):
 
 
 @pytest.mark.slow
-def test_mixture_in_a_hundred_dimensions(rng):
-    """Its batches of large matrices would hang a CPU if LAPACK were given them whole."""
-    result = select_bandwidth(rng.normal(size=(200, 100)), criterion="mixture", structure="scalar")
+def test_own_criterion_in_a_hundred_dimensions(rng):
+    """There it is astronomically steep a little below its minimum."""
+
+    def criterion(x, H, w):
+        ratio = H[0, 0] ** 0.5 / 1.1
+        return ratio**-100 / 100 + ratio
+
+    result = select_bandwidth(rng.normal(size=(200, 100)), criterion=criterion, structure="scalar")
     assert result.converged
-    assert 0.7 < result.bandwidth[0, 0] ** 0.5 < 2
+    assert_allclose(result.bandwidth[0, 0] ** 0.5, 1.1, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_mixture_in_many_dimensions(rng):
+    """Its batches of large matrices would hang a CPU if LAPACK were given them whole."""
+    result = select_bandwidth(rng.normal(size=(500, 50)), criterion="mixture", structure="scalar")
+    normal = NormalMixture([1], np.zeros((1, 50)), np.eye(50)[None])
+    assert result.converged
+    assert_same_bandwidth(result.bandwidth, normal.optimal_bandwidth(500, "scalar"), 0.1)

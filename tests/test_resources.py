@@ -1,7 +1,9 @@
 """Memory, compilation and matrix-product precision, read from the compiled programs."""
 
+import gc
 import logging
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -72,3 +74,17 @@ def test_samples_of_many_sizes_share_a_few_programs(rng, caplog):
             # An unusual max_steps, so that no other test has compiled these already.
             jaxkde.fit(rng.normal(size=n), max_steps=777)
     assert 1 <= sum(message.startswith("Compiling") for message in caplog.messages) <= 5
+
+
+@pytest.mark.slow
+def test_searches_release_old_criteria():
+    alive = weakref.WeakSet()
+    for k in range(1, 15):
+
+        def criterion(x, h, w, k=k):
+            return (h - k) ** 2
+
+        alive.add(criterion)
+        jaxkde.select_bandwidth([0.0, 1.0, 3.0], criterion=criterion, guard=False)
+    gc.collect()
+    assert len(alive) <= 12

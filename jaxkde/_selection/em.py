@@ -40,6 +40,7 @@ class _Growth(NamedTuple):
 def fit_mixture(x: Array, w: Array, scales: Scales) -> Mixture:
     """The mixture, for the rows sphered by `scales.root`. Unused components weigh 0."""
     rows, d = _sphered(x, w, scales), len(x)
+    least_rows = 2 * (d + 2)  # To a component. With fewer, they would shrink onto single rows.
 
     def grow(state: _Growth, slot: Array) -> _Growth:
         start = choose(slot == 0, state.latest, _split(state.latest, rows, slot))
@@ -52,11 +53,10 @@ def fit_mixture(x: Array, w: Array, scales: Scales) -> Mixture:
         return choose(bic < state.bic, better, worse)
 
     def step(state: _Growth, slot: Array) -> tuple[_Growth, None]:
-        # With few rows to each, components would shrink onto single rows.
-        enough = (slot == 0) | (rows.n >= 2 * (d + 2) * (slot + 1))
+        enough = (slot == 0) | (rows.n >= least_rows * (slot + 1))
         return when(enough & (state.rejected < _PATIENCE), lambda: grow(state, slot), state), None
 
-    slots = jnp.arange(_MOST_COMPONENTS)
+    slots = jnp.arange(min(max(len(w) // least_rows, 1), _MOST_COMPONENTS))
     one = Mixture(
         (slots == 0).astype(w.dtype),
         jnp.zeros((len(slots), d), w.dtype),

@@ -17,9 +17,6 @@ from jaxkde._selection.plan import Plan
 from jaxkde._selection.result import Reason, Selection, Status, first_of
 from jaxkde._selection.scales import Scales
 
-# The curvature is measured between bandwidths this many times wider and narrower.
-_PROBE = 1.25
-
 
 class _State(NamedTuple):
     end: Descent
@@ -40,6 +37,8 @@ def minimise(
     curvature where it starts, and is followed by another if it ends far from there.
     """
     structure = plan.method.structure
+    # A kernel's height goes as h⁻ᵈ, so "near" is nearer in more dimensions.
+    near = 1 + 1 / (structure.d + 3)
     fixed, flat, floor, widths = stop_gradient(
         (criterion.args, criterion.flat, scales.floor, scales.widths)
     )
@@ -55,16 +54,16 @@ def minimise(
     def curvature(factor: Array) -> Array:
         """Or the slope, where that is larger."""
         slope = jax.grad(lambda step, at: loss(structure.move(at, step), (fixed, widths, 1))[0])
-        zero, probes = jnp.zeros(structure.size, factor.dtype), [factor / _PROBE, factor * _PROBE]
+        zero, probes = jnp.zeros(structure.size, factor.dtype), [factor / near, factor * near]
         size = jnp.abs(jax.lax.map(lambda at: slope(zero, at), jnp.stack(probes))).max()
-        size = jnp.maximum(size / (_PROBE - 1), flat)
+        size = jnp.maximum(size / (near - 1), flat)
         return jnp.where(size > 0, size, 1)
 
     def attempt(state: _State) -> _State:
         before, unit = state.end.factor, curvature(state.end.factor)
         end = descend(loss, (fixed, widths, unit), state.end, plan.method, allowed, noise)
         end = end._replace(factor=structure.cap(end.factor, widths))
-        close = is_wider(_PROBE * end.factor, before) & is_wider(_PROBE * before, end.factor)
+        close = is_wider(near * end.factor, before) & is_wider(near * before, end.factor)
         rested = (end.status == Status.CONVERGED) | (end.status == Status.STALLED)
         return _State(end, unit, rested & ~close & (end.steps > state.end.steps))
 

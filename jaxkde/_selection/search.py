@@ -1,6 +1,8 @@
 """The compiled selector: from rows and weights to a `Selection`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from jaxkde._selection.cross_validation import cross_validate
 from jaxkde._selection.guard import is_clustered, is_rejection
 from jaxkde._selection.least_squares import CrossValidation
 from jaxkde._selection.minimise import minimise
+from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.plugin import normal_reference, plug_in
 from jaxkde._selection.result import Reason, Selection, Status, first_of
@@ -29,25 +32,37 @@ RULES = ("plugin", "normal")
 
 
 def search(sample: Sample, init: Array | None, plan: Plan) -> Selection:
-    result, scales = _select(sample, init, plan=plan)
+    own = callable(plan.criterion) or plan.method.optimizer is not DEFAULT_OPTIMIZER
+    select, check_clusters, fall_back = (_recent_stages if own else _standing_stages)(plan)
+    result, scales = select(sample, init)
     if not plan.guard or plan.criterion in RULES:
         return result
-    # The rarer stages are compiled apart, so that an eager call waits only for those it needs.
     checked = result
     if plan.criterion == "lscv":
         fine = _reason(result) == Reason.FINE_STRUCTURE
-        checked = when(fine, lambda: _check_clusters(sample, result, plan=plan), result)
+        checked = when(fine, lambda: check_clusters(sample, result), result)
     rejected = is_rejection(_reason(checked))
     if is_traced(rejected):  # Under vmap, a lane that needs no fallback must take no NaN from it.
         sample, scales = choose(rejected, (sample, scales), stop_gradient((sample, scales)))
-    return when(rejected, lambda: _fall_back(sample, checked, scales, plan=plan), checked)
+    return when(rejected, lambda: fall_back(sample, checked, scales), checked)
+
+
+def _stages(plan: Plan) -> list[Callable]:
+    """Compiled apart, so that an eager call waits only for those it needs."""
+    stages = _select, _check_clusters, _fall_back
+    return [compiled()(functools.partial(stage, plan=plan)) for stage in stages]
+
+
+_standing_stages = functools.cache(_stages)
+# A loop may make a new criterion or optimiser for each call. Keeping every program would soon
+# exhaust the process's memory maps.
+_recent_stages = functools.lru_cache(maxsize=12)(_stages)
 
 
 def _reason(result: Selection) -> Numeric:
     return result.reason if is_traced(result.reason) else np.asarray(result.reason)
 
 
-@compiled("plan")
 def _select(sample: Sample, init: Array | None, *, plan: Plan) -> tuple[Selection, Scales]:
     rows = clean(sample, is_sound(sample, 2) & (init is None or is_valid(init)))
     sums = engine(*rows, fft=plan.fft)
@@ -62,7 +77,6 @@ def _select(sample: Sample, init: Array | None, *, plan: Plan) -> tuple[Selectio
     return _publish(found, sums, ok, plan), scales
 
 
-@compiled("plan")
 def _check_clusters(sample: Sample, result: Selection, *, plan: Plan) -> Selection:
     sample, bandwidth = stop_gradient((sample, result.bandwidth))
     factor = as_matrix(to_factor(bandwidth, plan.method.structure.d)) / plan.kernel_ratio
@@ -74,7 +88,6 @@ def _check_clusters(sample: Sample, result: Selection, *, plan: Plan) -> Selecti
     )
 
 
-@compiled("plan")
 def _fall_back(sample: Sample, result: Selection, scales: Scales, *, plan: Plan) -> Selection:
     sums = engine(*clean(sample), fft=plan.fft)
     factor = plug_in(sums, scales, plan.method.structure).factor

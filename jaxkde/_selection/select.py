@@ -1,32 +1,27 @@
 """`select_bandwidth`: checks a request, and hands it to the compiled selector."""
 
 import contextlib
-import dataclasses
 import numbers
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import Array
 
-from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, is_traced
+from jaxkde._arrays import ArrayLike, cast, check_choice, is_traced
 from jaxkde._bandwidth import read_bandwidth
 from jaxkde._frame import Frame
 from jaxkde._kernels import Kernel, read_kernel
-from jaxkde._sample import Sample, clean, read_sample
+from jaxkde._sample import Sample, read_sample
 from jaxkde._selection.criteria import BUILT_IN
 from jaxkde._selection.degenerate import check_shape, explain
 from jaxkde._selection.descent import Method
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.plan import Plan, UsersCriterion
+from jaxkde._selection.prepare import as_given, padded
 from jaxkde._selection.progress import progress_bar
 from jaxkde._selection.result import Selection, Status
-from jaxkde._selection.scales import normal_ratio
 from jaxkde._selection.search import RULES, search
-from jaxkde._selection.spread import robust_root
 from jaxkde._selection.structure import STRUCTURES, Structure
-from jaxkde._sums import devices
 from jaxkde._sums.engines import uses_fft
 
 CRITERIA = ("lscv", *RULES, *BUILT_IN)
@@ -115,7 +110,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     )
     ratio = kernel.canonical_ratio(shape.d)
     plan = Plan(criterion, fft, descent, bool(guard), ratio, scalar_result=not frame.event_shape)
-    rows = _as_given(sample, frame) if callable(criterion) else _padded(sample)
+    rows = as_given(sample, frame) if callable(criterion) else padded(sample)
     with progress_bar() if progress else contextlib.nullcontext():
         result = search(rows, init, plan)
     if not is_traced(result) and int(result.status) == Status.INVALID:
@@ -143,35 +138,3 @@ def _check(options: Options, sample: Sample) -> None:
             "criterion='mixture' does not support bounds, because a normal mixture has no edge; "
             "use 'lscv', 'scv' or 'plugin'."
         )
-
-
-def _as_given(sample: Sample, frame: Frame) -> Sample:
-    """The sample at its own origin, as a user's criterion expects it."""
-
-    def detail() -> Array:
-        x, w, _ = clean(sample)
-        return normal_ratio(1 / (w**2).sum(), len(x)) * jnp.diag(robust_root(x, w, full=False)[1])
-
-    rows = frame.absolute(sample.rows, detail).reshape(sample.rows.shape)
-    origin, bounds = frame.origin.sum(0), sample.bounds
-    if bounds is not None:
-        bounds = dataclasses.replace(bounds, low=bounds.low + origin, high=bounds.high + origin)
-    return Sample(rows, sample.weights, bounds)
-
-
-def _padded(sample: Sample) -> Sample:
-    """The sample, with absent rows added so that samples of like size compile once."""
-    rows, weights = sample.rows, sample.weights
-    n = len(rows)
-    if is_traced(sample) or n > 2**16 or devices.count() > 1:
-        return sample
-    # Up to 1,024 rows a search takes milliseconds, so those sizes share just three programs.
-    step = 256 if n <= 512 else max(512, 2 ** (n.bit_length() - 4))
-    if weights is None:
-        weights = np.ones(n, rows.dtype)
-
-    def pad(array: Numeric) -> Numeric:
-        xp = np if isinstance(array, np.ndarray) else jnp
-        return xp.pad(array, [(0, -n % step)] + [(0, 0)] * (array.ndim - 1))
-
-    return Sample(pad(rows), pad(weights), sample.bounds)

@@ -1,8 +1,4 @@
-"""Pictures with matplotlib, from the `[plot]` extra.
-
-Each function draws on `ax`, or else on the current axes, and returns it. Keywords that it does not
-know go to matplotlib. Axes are labelled from a DataFrame's columns or a Series' name.
-"""
+"""Pictures of a fitted density."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,24 +7,18 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkde._arrays import ArrayLike, numeric
-from jaxkde._ecdf import ecdf_band
-from jaxkde._frame import Frame, check_single, labels
-from jaxkde._kde import KDE, fit
+from jaxkde._arrays import ArrayLike
+from jaxkde._frame import Frame, check_single
+from jaxkde._kde import KDE
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._lscv import lscv
-from jaxkde._selection.result import Status
+from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["corner", "criterion", "density", "ecdf"]
-
 _MOST_MARKS = 2000
-_MOST_STEPS = 4096
 # Beyond this a band takes seconds to compute, and is hardly wider than the line.
 _MOST_BAND_ROWS = 100_000
-_SHADE: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
 
 
 def density(
@@ -62,23 +52,23 @@ def density(
             "use plot.corner, or take kde.marginal first."
         )
     box: Any = None if limits is None else tuple(np.asarray(end) - origin for end in limits)
-    grid, ax = centred.grid(limits=box), _axes(ax)
+    grid, ax = centred.grid(limits=box), current_axes(ax)
     axes = [np.asarray(axis) + shift for axis, shift in zip(grid.axes, origin, strict=True)]
     if len(origin) == 1:
         colour = ax.plot(*axes, grid.density, **style)[0].get_color()
         if _has_band(kde) if band is None else band:
             points = grid.axes[0].reshape(-1, *kde._frame.event_shape)
-            shade = centred.band(jax.random.key(0), points, alpha=_alpha(level))
-            ax.fill_between(
-                axes[0], np.maximum(shade.lower, 0), shade.upper, color=colour, **_SHADE
-            )
+            shade = centred.band(jax.random.key(0), points, alpha=alpha_for(level))
+            ax.fill_between(axes[0], np.maximum(shade.lower, 0), shade.upper, color=colour, **SHADE)
     else:
         names = [None if "label" in style else f"{p:.0%}" for p in np.ravel(probs)]
-        named = dict(zip(np.ravel(centred.hdr_levels(probs)).tolist(), names, strict=True))
+        # A compact kernel can give a level of 0, which has no contour.
+        levels = np.maximum(np.ravel(centred.hdr_levels(probs)), 1e-4 * float(grid.density.max()))
+        named = dict(zip(levels.tolist(), names, strict=True))
         colour = _regions(ax, axes, np.asarray(grid.density).T, named, style)
     if rug:
         _rug(ax, kde, origin, axes, colour)
-    _label(ax, *(kde._frame.columns or [None] * len(origin)), "density")
+    label(ax, *(kde._frame.columns or [None] * len(origin)), "density")
     return ax
 
 
@@ -109,89 +99,6 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
     if d > 1 and (entries := ax[1, 0].get_legend_handles_labels())[0]:
         ax[0, 1].legend(*entries, loc="center", frameon=False)
     return ax
-
-
-def ecdf(
-    data: ArrayLike,
-    ax: "Axes | None" = None,
-    *,
-    level: float = 0.95,
-    mask: ArrayLike | None = None,
-    **style: Any,
-) -> "Axes":
-    """The ECDF of one column, in its DKW band of coverage `level`. `style` is for `Axes.step`."""
-    values = np.asarray(numeric(data, "data"))
-    ecdf_band([], data, mask=mask)  # Refuses bad input before it is indexed.
-    ordered = np.sort(values if mask is None else values[np.asarray(mask)], axis=None)
-    steps = np.unique(ordered[np.linspace(0, len(ordered) - 1, _MOST_STEPS).round().astype(int)])
-    points = np.r_[-np.inf, steps].reshape(-1, *values.shape[1:])
-    band, ax = ecdf_band(points, data, alpha=_alpha(level), mask=mask), _axes(ax)
-    margin = (float(steps[-1]) - float(steps[0])) / 25 or 1
-    x = np.r_[float(steps[0]) - margin, steps, float(steps[-1]) + margin]
-    estimate, lower, upper = (np.r_[y, y[-1]] for y in jax.device_get(jax.tree.leaves(band)))
-    colour = ax.step(x, estimate, **{"where": "post", **style})[0].get_color()
-    ax.fill_between(x, lower, upper, step="post", color=colour, **_SHADE)
-    _label(ax, *(labels(data) or [None]), "cumulative probability")
-    return ax
-
-
-def criterion(
-    data: ArrayLike,
-    ax: "Axes | None" = None,
-    *,
-    weights: ArrayLike | None = None,
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
-    structure: str = "full",
-    **style: Any,
-) -> "Axes":
-    """LSCV against h, with the selected h marked. `style` is for `Axes.plot`.
-
-    For more than one column, against a multiple of the selected kernel's width.
-    """
-    kde, ax = fit(data, weights=weights, bounds=bounds, structure=structure), _axes(ax)
-    assert kde.selection is not None
-    chosen, multiples = np.asarray(kde.bandwidth), np.geomspace(1 / 8, 8, 49)
-    values = np.array(
-        [
-            lscv(
-                data,
-                chosen * m ** max(chosen.ndim, 1),
-                weights=weights,
-                bounds=bounds,
-                method="auto",
-            )
-            for m in multiples.tolist()
-        ]
-    )
-    h = chosen.item() ** (0.5 if chosen.ndim else 1) if chosen.size == 1 else 1.0
-    colour = ax.plot(h * multiples, values, **style)[0].get_color()
-    at = values[len(values) // 2]
-    ax.plot(h, at, "o", color=colour)
-    status = Status(int(kde.selection.status)).name.lower()
-    ax.annotate(status, (h, at), (0, 14), textcoords="offset points", ha="center")
-    ax.set_xscale("log")
-    ax.xaxis.set_major_formatter("{x:g}")
-    ax.xaxis.set_minor_formatter("")
-    ax.xaxis.get_major_locator().set_params(subs=(1, 2, 5))  # type: ignore[call-arg]
-    # The narrow end may run off to either infinity, and would flatten the part that matters.
-    span = np.ptp(values[len(values) // 2 :])
-    if span > 0 and len(ax.lines) == 2:
-        ax.set_ylim(max(values.min(), at - span) - span / 10, at + 1.1 * span)
-    name = f"h for {kde._frame.columns[0]}" if kde._frame.columns else "h"
-    _label(ax, name if chosen.size == 1 else "width, as a multiple of the selected one", "LSCV")
-    return ax
-
-
-def _axes(ax: "Axes | None") -> "Axes":
-    import matplotlib.pyplot as plt
-
-    return plt.gca() if ax is None else ax
-
-
-def _alpha(level: float) -> float:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-    return 1 - level
 
 
 def _centred(kde: KDE) -> tuple[KDE, np.ndarray]:
@@ -254,10 +161,3 @@ def _rug(ax: "Axes", kde: KDE, origin: np.ndarray, axes: list, colour: Any) -> N
         ax.plot(*marks, np.zeros_like(marks[0]), marker=2, markersize=7, transform=bottom, **look)
     else:
         ax.plot(*marks, marker=".", markersize=3, markeredgewidth=0, zorder=1, **look)
-
-
-def _label(ax: "Axes", x: Any, y: Any, *_: Any) -> None:
-    """Labels the axes that have no label yet."""
-    for axis, text in (ax.xaxis, x), (ax.yaxis, y):
-        if text is not None and not axis.get_label_text():
-            axis.set_label_text(str(text))

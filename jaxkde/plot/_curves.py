@@ -1,0 +1,81 @@
+"""Pictures of a sample: its ECDF, and its LSCV curve."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxkde._arrays import ArrayLike, numeric
+from jaxkde._ecdf import ecdf_band
+from jaxkde._frame import labels
+from jaxkde._kde import fit
+from jaxkde._lscv import lscv
+from jaxkde._selection.result import Status
+from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_STEPS = 4096
+
+
+def ecdf(
+    data: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    level: float = 0.95,
+    mask: ArrayLike | None = None,
+    **style: Any,
+) -> "Axes":
+    """The ECDF of one column, in its DKW band of coverage `level`. `style` is for `Axes.step`."""
+    values = np.asarray(numeric(data, "data"))
+    ecdf_band([], data, mask=mask)  # Refuses bad input before it is indexed.
+    ordered = np.sort(values if mask is None else values[np.asarray(mask)], axis=None)
+    steps = np.unique(ordered[np.linspace(0, len(ordered) - 1, _MOST_STEPS).round().astype(int)])
+    points = np.r_[-np.inf, steps].reshape(-1, *values.shape[1:])
+    band, ax = ecdf_band(points, data, alpha=alpha_for(level), mask=mask), current_axes(ax)
+    margin = (float(steps[-1]) - float(steps[0])) / 25 or 1
+    x = np.r_[float(steps[0]) - margin, steps, float(steps[-1]) + margin]
+    estimate, lower, upper = (np.r_[y, y[-1]] for y in jax.device_get(jax.tree.leaves(band)))
+    colour = ax.step(x, estimate, **{"where": "post", **style})[0].get_color()
+    ax.fill_between(x, lower, upper, step="post", color=colour, **SHADE)
+    label(ax, *(labels(data) or [None]), "cumulative probability")
+    return ax
+
+
+def criterion(
+    data: ArrayLike,
+    ax: "Axes | None" = None,
+    *,
+    weights: ArrayLike | None = None,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    structure: str = "full",
+    **style: Any,
+) -> "Axes":
+    """LSCV against h, with the selected h marked. `style` is for `Axes.plot`.
+
+    For more than one column, against a multiple of the selected kernel's width.
+    """
+    kde, ax = fit(data, weights=weights, bounds=bounds, structure=structure), current_axes(ax)
+    assert kde.selection is not None
+    chosen, multiples = np.asarray(kde.bandwidth), np.geomspace(1 / 8, 8, 49)
+    value = functools.partial(lscv, data, weights=weights, bounds=bounds, method="auto")
+    values = np.array([value(chosen * m ** max(chosen.ndim, 1)) for m in multiples.tolist()])
+    h = chosen.item() ** (0.5 if chosen.ndim else 1) if chosen.size == 1 else 1.0
+    colour = ax.plot(h * multiples, values, **style)[0].get_color()
+    at = values[len(values) // 2]
+    ax.plot(h, at, "o", color=colour)
+    status = Status(int(kde.selection.status)).name.lower()
+    ax.annotate(status, (h, at), (0, 14), textcoords="offset points", ha="center")
+    ax.set_xscale("log")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter("")
+    ax.xaxis.get_major_locator().set_params(subs=(1, 2, 5))  # type: ignore[call-arg]
+    # The narrow end may run off to either infinity, and would flatten the part that matters.
+    span = np.ptp(values[len(values) // 2 :])
+    if span > 0 and len(ax.lines) == 2:
+        ax.set_ylim(max(values.min(), at - span) - span / 10, at + 1.1 * span)
+    name = f"h for {kde._frame.columns[0]}" if kde._frame.columns else "h"
+    label(ax, name if chosen.size == 1 else "width, as a multiple of the selected one", "LSCV")
+    return ax
