@@ -74,12 +74,14 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 def unit_inverse(matrix: Array) -> Array:
     """The inverse of a lower-triangular matrix with ones on its diagonal."""
     d = len(matrix)
-    result = identity = np.eye(d, dtype=matrix.dtype)
+    identity = np.eye(d, dtype=matrix.dtype)
     if d > _BY_FORMULA:
         return lane_by_lane(lambda: solve_triangular(matrix, identity, lower=True))
-    for k in range(d - 1):
-        result = result - jnp.where(np.arange(d) > k, matrix[:, k], 0)[:, None] * result[k][None]
-    return jnp.asarray(result)
+    below = jnp.tril(matrix, -1)
+    result = identity - below
+    for _ in range(d - 2):  # A geometric series, which ends because below^d = 0.
+        result = identity - dot(below, result)
+    return result
 
 
 @jax.custom_jvp

@@ -28,7 +28,7 @@ def oversmoothed(root: Array, n: Array) -> Array:
 
 def widen(factor: Array, floor: Array, structure: Structure) -> Array:
     """The factor, stretched only in the directions where it is narrower than diag(floor)."""
-    if structure.name != "full":
+    if structure.name != "full" or structure.d == 1:
         least = floor.max() if structure.name == "scalar" else floor
         return jnp.diag(jnp.maximum(jnp.diag(factor), least))
     relative = whiten(factor, jnp.diag(floor))
