@@ -206,6 +206,8 @@ def fit(
     >>> round(fit(faithful()).pdf([4.4, 80.0]).item(), 3)
     0.04
     """
+    if unknown := ", ".join(options.keys() - set(Options._fields)):
+        raise TypeError(f"fit has no keyword {unknown}; it passes on {', '.join(Options._fields)}.")
     kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds)
     if not (isinstance(bandwidth, str) or callable(bandwidth)):
         if options:

@@ -262,3 +262,8 @@ def test_importing_changes_no_setting():
     program = "import jax; a = dict(jax.config.values); import jaxkde; b = jax.config.values; "
     program += "assert all(b[key] == a[key] for key in a)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_fit_names_a_misspelt_keyword():
+    with pytest.raises(TypeError, match="no keyword critrion; it passes on criterion"):
+        jaxkde.fit([0.0, 1.0], critrion="scv")
