@@ -266,4 +266,4 @@ def test_importing_changes_no_setting():
 
 def test_fit_names_a_misspelt_keyword():
     with pytest.raises(TypeError, match="no keyword critrion; it passes on criterion"):
-        jaxkde.fit([0.0, 1.0], critrion="scv")
+        fit([0.0, 1.0], critrion="scv")
