@@ -8,8 +8,8 @@ from jaxkde._ecdf import DKWTest, dkw_test, ecdf, ecdf_band
 from jaxkde._functions import cdf, logpdf, loo_logpdf, pdf
 from jaxkde._kde import KDE, fit
 from jaxkde._kernels import Kernel
-from jaxkde._lscv import lscv
-from jaxkde._selection.result import Reason, Selection, Status, Trace
+from jaxkde._lscv import lscv, lscv_loss
+from jaxkde._selection.result import Reason, Selection, Status, Ties, Trace
 from jaxkde._selection.select import select_bandwidth
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Reason",
     "Selection",
     "Status",
+    "Ties",
     "Trace",
     "cdf",
     "datasets",
@@ -33,6 +34,7 @@ __all__ = [
     "logpdf",
     "loo_logpdf",
     "lscv",
+    "lscv_loss",
     "pdf",
     "plot",
     "select_bandwidth",

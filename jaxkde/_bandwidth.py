@@ -12,6 +12,7 @@ from jaxkde._arrays import (
     Numeric,
     cast,
     float_dtype,
+    inspect,
     is_traced,
     numeric,
     poison,
@@ -113,6 +114,25 @@ def whiten(factor: Array, columns: Array) -> Array:
 def is_wider(factor: Array, other: Array) -> Array:
     """Whether the first factor's bandwidth is the wider in every direction."""
     return is_contraction(whiten(*jax.lax.stop_gradient((factor, other))))
+
+
+def is_close(factor: Array, other: Array, ratio: float) -> Array:
+    """Whether the two widths are within this ratio of each other in every direction."""
+    relative = whiten(*jax.lax.stop_gradient((factor, other)))
+    middle, half = (ratio**2 + ratio**-2) / 2, (ratio**2 - ratio**-2) / 2
+    identity = jnp.eye(len(factor), dtype=factor.dtype)
+    return is_contraction((dot(relative, relative.T) - middle * identity) / half)
+
+
+def rescale(bandwidth: Numeric, ratio: ArrayLike) -> Numeric:
+    """The bandwidth with every width multiplied by `ratio`, which the user calls adjust."""
+    array = numeric(ratio, "adjust")
+    if array.ndim or inspect(lambda xp, r: not 0 < r < xp.inf, array):
+        raise ValueError(f"adjust must be one positive number, such as 0.5 or 2, not {ratio}.")
+    array = cast(array, bandwidth.dtype)
+    if is_traced(array):
+        array = array * poison(array > 0, array.dtype)
+    return bandwidth * array if bandwidth.ndim < 2 else bandwidth * array * array
 
 
 def as_matrix(factor: Array) -> Array:

@@ -18,7 +18,7 @@ from jaxkde._arrays import (
     read_shape,
 )
 from jaxkde._band import Band
-from jaxkde._bandwidth import deviations, to_factor
+from jaxkde._bandwidth import deviations, rescale, to_factor
 from jaxkde._density import slices
 from jaxkde._density.band import confidence_band
 from jaxkde._density.cdf import probability, quantile
@@ -31,7 +31,7 @@ from jaxkde._frame import Frame, check_single, read_points
 from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
 from jaxkde._pytrees import pytree
 from jaxkde._sample import check_two_rows, read_sample
-from jaxkde._selection.result import Selection, has_outcome, outcome, show_bandwidth
+from jaxkde._selection.result import Selection, findings, has_outcome, outcome, show_bandwidth
 from jaxkde._selection.select import Options, select
 
 
@@ -154,13 +154,17 @@ class KDE:
         *batch, n, d = model.sample.rows.shape
         names = f" ({', '.join(map(str, frame.columns))})" if frame.columns else ""
         notes = [f"{model.kernel.name} kernel", f"{n:,} rows", f"{d} column{'s' * (d > 1)}{names}"]
-        notes += ["weighted"] * (model.sample.weights is not None)
+        if model.sample.counts is not None:
+            notes += ["with counts"]
+        elif model.sample.weights is not None:
+            notes += ["weighted"]
         notes += ["bounded"] * (model.sample.bounds is not None)
         if batch:
             return f"KDE, batch of shape {tuple(batch)}: {', '.join(notes)}"
         lines = [f"KDE: {', '.join(notes)}", show_bandwidth(self.bandwidth)]
         if self.selection is not None and has_outcome(self.selection):
             lines += ["search: {}\n    {}".format(*outcome(self.selection))]
+            lines += findings(self.selection, frame.columns)
         return "\n  ".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -185,11 +189,13 @@ class KDE:
 
 def fit(
     data: ArrayLike,
-    bandwidth: ArrayLike | str = "lscv",
+    bandwidth: ArrayLike | str = "auto",
     *,
     weights: ArrayLike | None = None,
+    counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    adjust: ArrayLike = 1.0,
     **options: Any,
 ) -> KDE:
     """A kernel density estimate of `data`, differentiable through the choice of bandwidth.
@@ -198,8 +204,10 @@ def fit(
         data: Shape (n,) or (n, d).
         bandwidth: A bandwidth as for `pdf`, or a criterion to select one by.
         weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
+        counts: Whole numbers, shape (n,). The result is that of repeating each row so often.
         kernel: As for `pdf`.
         bounds: As for `pdf`.
+        adjust: Multiplies the kernel's widths. `selection` keeps the bandwidth as it was selected.
         **options: The other keywords of `select_bandwidth`.
 
     >>> from jaxkde.datasets import faithful
@@ -208,15 +216,18 @@ def fit(
     """
     if unknown := ", ".join(options.keys() - set(Options._fields)):
         raise TypeError(f"fit has no keyword {unknown}; it passes on {', '.join(Options._fields)}.")
-    kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds)
-    if not (isinstance(bandwidth, str) or callable(bandwidth)):
-        if options:
-            raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
-        return KDE(None, jax.tree.map(_own, read_model(sample, frame, bandwidth, kernel)), frame)
-    if bandwidth != "lscv" and options.get("criterion", bandwidth) != bandwidth:
-        raise TypeError("name the criterion once, as bandwidth or as criterion.")
-    selection = select(sample, frame, kernel, Options(**{"criterion": bandwidth, **options}))
-    model = Model(sample, selection.bandwidth, kernel, separable=True)
+    kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds, counts)
+    if isinstance(bandwidth, str) or callable(bandwidth):
+        if bandwidth != "auto" and options.get("criterion", bandwidth) != bandwidth:
+            raise TypeError("name the criterion once, as bandwidth or as criterion.")
+        selection = select(sample, frame, kernel, Options(**{"criterion": bandwidth, **options}))
+        model = Model(sample, selection.bandwidth, kernel, separable=True)
+    elif options:
+        raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
+    else:
+        selection, model = None, read_model(sample, frame, bandwidth, kernel)
+    if not (isinstance(adjust, float) and adjust == 1):
+        model = dataclasses.replace(model, bandwidth=rescale(model.bandwidth, adjust))
     model.check_images()
     return KDE(selection, jax.tree.map(_own, model), frame)
 

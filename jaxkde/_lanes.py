@@ -24,6 +24,15 @@ def when(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     )
 
 
+def repeat(turn: Callable[[T], T], state: T, more: Callable[[T], Array], most: int) -> T:
+    """`state = turn(state)` while `more(state)`, at most so often. It has a reverse mode."""
+
+    def step(state: T, _: None) -> tuple[T, None]:
+        return when(more(state), lambda: turn(state), state), None
+
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, length=most)[0]
+
+
 def up_to(
     count: Array,
     term: Callable[[Array], Array],

@@ -43,7 +43,12 @@ log.defjvps(lambda da, _, a: da * divide(jnp.ones_like(a), a))
 def norm(x: Array) -> Array:
     """The length along the last axis, without squaring anything that has units."""
     unit = jax.lax.stop_gradient(jnp.abs(x).max(-1))
-    return unit * jnp.sqrt(((x / unit[..., None]) ** 2).sum(-1))
+    return unit * sqrt(((x / jnp.where(unit == 0, 1, unit)[..., None]) ** 2).sum(-1))
+
+
+def sqrt(a: Array) -> Array:
+    """√a, with a derivative of 0 at 0, where JAX's is infinite."""
+    return jnp.where(a == 0, 0, jnp.sqrt(jnp.where(a == 0, 1, a)))
 
 
 @jax.custom_jvp
@@ -66,8 +71,38 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     scale = diagonal(factor)
     undo = divide(unit_inverse(divide(factor, scale[:, None])), scale[None])
     change = dot(dot(undo, tangents[0]), undo.T)
-    halves = (np.tri(len(factor)) / 2 - np.eye(len(factor)) / 4).astype(factor.dtype)
-    return factor, dot(factor, halves * (change + change.T))
+    return factor, dot(factor, _lower_half(change) / 2)
+
+
+@jax.custom_jvp
+def triangular_root(wide: Array) -> Array:
+    """The lower factor of AAᵀ, for A of shape (d, m) and rank d.
+
+    It is by modified Gram-Schmidt, since forming AAᵀ would lose half of the digits.
+    """
+    scale, index = norm(wide)[:, None], jnp.arange(len(wide))
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        direction = rest[k][None] / jnp.sqrt((rest[k] ** 2).sum())
+        column = jnp.where(index >= k, (rest * direction).sum(1), 0)
+        return rest - column[:, None] * direction, column
+
+    return scale * jax.lax.scan(eliminate, wide / scale, index)[1].T
+
+
+@triangular_root.defjvp
+def _triangular_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = triangular_root(*primals)
+    scale = diagonal(factor)[:, None]
+    undo = unit_inverse(divide(factor, scale))
+    wide, change = (dot(undo, divide(a, scale)) for a in (*primals, *tangents))
+    return factor, dot(factor, _lower_half(dot(change, wide.T)))
+
+
+def _lower_half(matrix: Array) -> Array:
+    """The lower-triangular X with X + Xᵀ = matrix + matrixᵀ."""
+    d = len(matrix)
+    return (np.tri(d) - np.eye(d) / 2).astype(matrix.dtype) * (matrix + matrix.T)
 
 
 @jax.custom_jvp

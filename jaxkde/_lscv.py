@@ -1,15 +1,19 @@
-"""The LSCV criterion as a public function, for users' own optimisers."""
+"""The LSCV criterion as public functions: its value, and a loss for users' own optimisers."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._arrays import ArrayLike
 from jaxkde._density.model import Model, read_model
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._sample import check_two_rows, read_sample
-from jaxkde._selection.least_squares import CrossValidation
+from jaxkde._selection.cross_validation import CrossValidation
+from jaxkde._selection.reference import oversmoothed_ratio
+from jaxkde._summary.spread import robust_root
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.engines import engine, uses_fft
 from jaxkde._sums.folded import Mirrored
+from jaxkde._sums.interface import Rows
 
 
 def lscv(
@@ -25,8 +29,8 @@ def lscv(
         LSCV(H) = Σᵢⱼ wᵢwⱼ φ_2H(xᵢ − xⱼ) − 2 Σ_{i≠j} wᵢwⱼ φ_H(xᵢ − xⱼ) / (1 − Σw²)
 
     It is an unbiased estimate of the mean integrated squared error, less the constant ∫f².
-    Arguments are as for `pdf`. On tied data it has no lower bound: `select_bandwidth` guards
-    against that, and a loop of your own should too. `method` is "exact", "fft" (d ≤ 3, in time
+    Arguments are as for `pdf`. On tied data it has no lower bound. To minimise it in a loop of
+    your own, use `lscv_loss`. `method` is "exact", "fft" (d ≤ 3, in time
     linear in n) or "auto", which chooses by n.
 
     >>> round(lscv([0.0, 1.0, 3.0], 1.0).item(), 4)
@@ -35,6 +39,7 @@ def lscv(
     sample, frame = read_sample(data, weights, bounds)
     check_two_rows(sample, "lscv")
     model = read_model(sample, frame, bandwidth, GAUSSIAN)
+    model.check_images()
     fft = uses_fft(method, *sample.rows.shape, bounded=sample.bounds is not None)
     if model.needs_images and method == "fft":
         raise ValueError(
@@ -44,9 +49,38 @@ def lscv(
     return _lscv(model, fft=fft)
 
 
+def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    """An increasing function of `lscv`, for an optimiser: n^(4/(d+4)) · ±log(1 + |LSCV| / V₀).
+
+    V₀ is the i = j part of LSCV at a wide bandwidth that follows the data's scale. So the loss has
+    no units, stays in range in any dimension, and has a curvature of about 1 to 10 at its minimum
+    in `to_params`. `lscv` itself goes as h⁻ᵈ, and its gradient is soon too small to move anything.
+
+    >>> import numpy as np
+    >>> x = np.array([0.0, 1.0, 3.0])
+    >>> bool(np.isclose(lscv_loss(x, 1.0), lscv_loss(1e9 * x, 1e9)))
+    True
+    """
+    sample, frame = read_sample(data, weights)
+    check_two_rows(sample, "lscv_loss")
+    return _lscv_loss(read_model(sample, frame, bandwidth, GAUSSIAN))
+
+
 @compiled("fft")
 def _lscv(model: Model, *, fft: bool) -> Array:
     x, w, bounds, factor, _ = model.ready(least_rows=2)
-    if bounds and model.needs_images:
-        return CrossValidation.of(Mirrored(x, w, bounds)).value(factor)
-    return CrossValidation.of(engine(x, w, bounds, fft=fft)).value(factor)
+    rows = Rows.of(x, w, bounds)
+    sums = Mirrored(x, w, bounds) if bounds and model.needs_images else engine(rows, fft=fft)
+    return CrossValidation.of(rows).value(sums, factor)
+
+
+@compiled()
+def _lscv_loss(model: Model) -> Array:
+    x, w, _, factor, _ = model.ready(least_rows=2)
+    rows = Rows.of(x, w, None)
+    sd = jnp.diag(robust_root(x, w, rows.own, full=False)[1])
+    # A constant column has no scale of its own, and borrows one.
+    sd = jnp.where(sd == 0, jnp.where(sd.max() == 0, 1, sd.max()), sd)
+    criterion = CrossValidation.of(rows)
+    wide = oversmoothed_ratio(1 / rows.own, model.d) * sd
+    return criterion.loss(criterion.scaled(engine(rows, fft=False), factor), wide)

@@ -30,8 +30,9 @@ class Sample:
     """The user's data, relative to the origin of its `Frame`."""
 
     rows: Numeric  # (n, d)
-    weights: Numeric | None  # (n,), at any scale
+    weights: Numeric | None  # (n,), at any scale, and already multiplied by any counts
     bounds: Bounds | None
+    counts: Numeric | None = None  # (n,): how many observations each row stands for
 
     @property
     def bounded(self) -> tuple[int, ...]:
@@ -39,7 +40,10 @@ class Sample:
 
 
 def read_sample(
-    data: ArrayLike, weights: ArrayLike | None, bounds: tuple[ArrayLike, ArrayLike] | None = None
+    data: ArrayLike,
+    weights: ArrayLike | None,
+    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    counts: ArrayLike | None = None,
 ) -> tuple[Sample, Frame]:
     values = numeric(data, "data")
     if values.ndim not in (1, 2) or 0 in values.shape[1:]:
@@ -54,6 +58,9 @@ def read_sample(
         mass = numeric(weights, "weights")
         dtype = promote(dtype, weights, mass)
         mass = _checked_weights(mass, len(rows), dtype)
+    if counts is not None:
+        counts = _checked_counts(numeric(counts, "counts"), len(rows), dtype)
+        mass = _checked_weights(counts if mass is None else counts * mass, len(rows), dtype)
 
     origin = np.zeros((2, rows.shape[1]), dtype)
     if isinstance(rows, np.ndarray):
@@ -73,7 +80,7 @@ def read_sample(
             f"{count} of the {len(rows)} rows of data lie outside the bounds; "
             "drop those rows or widen the bounds."
         )
-    return Sample(moved, mass, box), frame
+    return Sample(moved, mass, box, counts), frame
 
 
 def check_two_rows(sample: Sample, purpose: str) -> None:
@@ -126,6 +133,24 @@ def _checked_weights(weights: Numeric, n: int, dtype: np.dtype) -> Numeric:
     if isinstance(weights, np.ndarray):
         weights = weights / weights.max().astype(np.float64)  # Before 1e±60 meets float32.
     return cast(weights, dtype)
+
+
+def _checked_counts(counts: Numeric, n: int, dtype: np.dtype) -> Numeric:
+    if counts.shape != (n,):
+        raise ValueError(f"counts must have shape ({n},), one per row, not {counts.shape}.")
+
+    def is_whole(xp: Any, counts: Numeric) -> Numeric:
+        return xp.isfinite(counts) & (counts >= 0) & (counts == xp.floor(counts))
+
+    if is_traced(counts):
+        return cast(counts, dtype) * poison(is_whole(jnp, counts), dtype)
+    if bad := inspect(lambda xp, c: xp.sum(~is_whole(xp, c)), counts):
+        raise ValueError(
+            f"counts must be whole numbers >= 0, but {bad} are not; pass fractions as weights."
+        )
+    if inspect(lambda xp, c: xp.all(c == 0), counts):
+        raise ValueError("counts are all zero; give at least one row a positive count.")
+    return cast(counts, dtype)
 
 
 def _count_bad_rows(rows: Numeric, weights: Numeric | None) -> int | None:

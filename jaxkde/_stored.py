@@ -11,7 +11,7 @@ from jaxkde._frame import Frame, split_origin
 from jaxkde._sample import Sample
 from jaxkde._selection.result import Selection
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, Any]:
@@ -22,6 +22,7 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
         "selection": selection,
         "rows": model.sample.rows,
         "weights": model.sample.weights,
+        "counts": model.sample.counts,
         "bounds": bounds and (bounds.low, bounds.high, bounds.columns),
         "bandwidth": model.bandwidth,
         "kernel": model.kernel,
@@ -35,7 +36,10 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
 def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
     if state["format"] > _FORMAT:
         raise ValueError("this KDE was pickled by a later release of jaxkde; upgrade to load it.")
-    sample = Sample(state["rows"], state["weights"], state["bounds"] and Bounds(*state["bounds"]))
+    if state["format"] == 1:
+        state = state | {"counts": None}
+    bounds = state["bounds"] and Bounds(*state["bounds"])
+    sample = Sample(state["rows"], state["weights"], bounds, state["counts"])
     model = Model(sample, state["bandwidth"], state["kernel"], state["separable"])
     origin = state["origin"]
     if (dtype := jax.dtypes.canonicalize_dtype(origin.dtype)) != origin.dtype:  # x64 is now off.

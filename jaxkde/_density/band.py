@@ -33,7 +33,9 @@ def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Ba
         return jnp.exp(-r2 / 2) * (1 + (model.d - r2) / 2)
 
     estimate = weighted_sum(debiased, Places(v), Places(u), w)
-    rows = tiles.split((u, w, jnp.arange(len(w))), -(-len(w) // 1024))
+    # The signs of c observations add up to about √c of one.
+    noise = w if (c := model.sample.counts) is None else w / jnp.sqrt(jnp.maximum(c, 1))
+    rows = tiles.split((u, noise, jnp.arange(len(w))), -(-len(w) // 1024))
 
     def largest_deviation(block: tuple[Array, Array, Array]) -> Array:
         v, mean, usable = block

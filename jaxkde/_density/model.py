@@ -73,6 +73,4 @@ class Model:
 
 def read_model(sample: Sample, frame: Frame, bandwidth: ArrayLike, kernel: Kernel) -> Model:
     array = read_bandwidth(bandwidth, frame)
-    model = Model(sample, array, kernel, is_separable(array, sample.bounded))
-    model.check_images()
-    return model
+    return Model(sample, array, kernel, is_separable(array, sample.bounded))

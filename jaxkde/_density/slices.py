@@ -27,8 +27,8 @@ def marginal(model: Model, frame: Frame, dims: Dims) -> tuple[Model, Frame]:
     if model.kernel != GAUSSIAN:
         raise model.kernel.cannot("marginal")
     kept = _read_dims(dims, frame)
-    rows, weights, bounds = model.sample.rows, model.sample.weights, model.sample.bounds
-    sample = Sample(rows[:, np.array(kept)], weights, bounds and bounds.take(kept))
+    rows, bounds = model.sample.rows[:, np.array(kept)], model.sample.bounds
+    sample = dataclasses.replace(model.sample, rows=rows, bounds=bounds and bounds.take(kept))
     bandwidth = _part(model.bandwidth, kept)
     if is_traced(model):  # What was wrong with a dropped column is still wrong.
         bandwidth *= poison(model.is_ok(), bandwidth.dtype)
@@ -55,7 +55,7 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
     if not is_traced(ok) and not ok:
         raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
     bounds = model.sample.bounds
-    sample = Sample(rows, weights, bounds and bounds.take(kept))
+    sample = Sample(rows, weights, bounds and bounds.take(kept), model.sample.counts)
     return dataclasses.replace(model, sample=sample, bandwidth=bandwidth), frame.take(kept)
 
 

@@ -1,1 +1,1 @@
-"""Choosing a bandwidth: criteria, the optimiser loop, the guard and its plug-in fallback."""
+"""Choosing a bandwidth. `search.py` has the flow, and `criteria/` a file for each criterion."""

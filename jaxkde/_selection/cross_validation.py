@@ -1,80 +1,68 @@
-"""The descent on LSCV, on either engine, and the guard's verdict on where it ended."""
+"""Least-squares cross-validation (LSCV): its value, and a form of it that has no units.
 
-from typing import Any
+V is the own pairs' part of LSCV, (4π)^(−d/2) |H|^(−1/2) / n.
+"""
 
+import math
+from typing import NamedTuple, Protocol
+
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import is_wider
-from jaxkde._lanes import when
-from jaxkde._selection.descent import Descent, at_minimum, begin, descend
-from jaxkde._selection.guard import is_fine, is_rejection, judge, oversmoothed
-from jaxkde._selection.least_squares import CrossValidation, lscv_loss, remembered
-from jaxkde._selection.plan import Plan
-from jaxkde._selection.result import Reason, Selection, Status, first_of
-from jaxkde._selection.scales import Scales
-from jaxkde._selection.zoom import zoom
-from jaxkde._sums.engines import Engine
-from jaxkde._sums.spectrum import Binned
+from jaxkde._linalg import diagonal, divide, log
+from jaxkde._sample import mass_of_others
+from jaxkde._sums.interface import Rows
 
 
-def cross_validate(sums: Engine, scales: Scales, init: Array | None, plan: Plan) -> Selection:
-    """The outcome before any fallback, with a factor in place of the bandwidth."""
-    structure, criterion = plan.method.structure, CrossValidation.of(sums)
-    fixed, floor, widths = stop_gradient((criterion, scales.floor, scales.widths))
-    widest = stop_gradient(oversmoothed(scales.root, scales.n))
-    start = begin(plan.start(init, widest, widths), plan.method, reports=2)
-    reference = 2 * jnp.diag(widest)
-
-    def loss(factor: Array, args: tuple[CrossValidation, Array, Any]) -> tuple[Array, Array]:
-        criterion, reference, widths = args
-        return lscv_loss(structure.cap(factor, widths), criterion, reference)
-
-    def allowed(factor: Array) -> Array:
-        return is_wider(factor, jnp.diag(floor))
-
-    def descend_on(view: Any, start: Descent) -> Descent:
-        def within(factor: Array) -> Array:
-            return allowed(factor) & view.resolves(structure.cap(factor, widths))
-
-        args = fixed._replace(sums=view), reference, widths
-        end = descend(loss, args, start, plan.method, within, view.gradient_noise)
-        return end._replace(factor=structure.cap(end.factor, widths))
-
-    if isinstance(sums, Binned):
-        end, lattice = zoom(fixed.sums, start, descend_on, allowed)
-        local = criterion._replace(sums=sums.near(*lattice))
-    else:
-        end, local = descend_on(fixed.sums, start), criterion
-    found = _at_rest(end) | (not plan.guard)
-    # A placeholder until the fallback: a collapsed factor would turn 0·∞ into NaN.
-    factor = jnp.where(found, end.factor, jnp.diag(jnp.diag(widest)))
-    factor = at_minimum(loss, structure, factor, (local, reference, scales.widths), found)
-    factor = structure.cap(factor, scales.widths)
-    # One lattice's view of the criterion may be off by the constant that false pairs add.
-    value, neighbours = (
-        criterion.measure(factor) if plan.fft else remembered(end.report, criterion, factor)
-    )
-    status, reason = end.status, jnp.int32(Reason.NONE)
-    if plan.guard:
-        status, reason = _verdict(end, fixed, stop_gradient(neighbours), widest)
-    return Selection(factor, value, end.steps, status, reason, plan.trace(end, widths))
+class _Overlaps(Protocol):
+    def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]: ...
 
 
-def _at_rest(end: Descent) -> Array:
-    """Whether the descent ended at a minimum, if only of one lattice's view of the criterion."""
-    return (end.status == Status.CONVERGED) | (end.status == Status.UNRESOLVED)
+class Scaled(NamedTuple):
+    """The number size / Π(√(4π)·scale), kept in parts because it can be out of range."""
+
+    size: Array
+    scale: Array  # (d,)
+
+    @property
+    def value(self) -> Array:
+        root = jnp.exp(-log(math.sqrt(4 * math.pi) * self.scale).sum() / 2)
+        return self.size * root * root  # The product may be in range when root² is not.
 
 
-def _verdict(
-    end: Descent, criterion: CrossValidation, neighbours: Array, widest: Array
-) -> tuple[Array, Array]:
-    """The guard's status and reason for the end of a descent."""
-    # A descent that stalls so far down is lost in the rounding of nearly equal rows.
-    stalled = (end.status == Status.STALLED) & is_fine(end.factor, widest)
-    collapsed, converged = stalled | (end.status == Status.COLLAPSED), _at_rest(end)
-    reason = first_of((collapsed, Reason.BELOW_RESOLUTION), otherwise=Reason.UNFINISHED)
-    reason = when(converged, lambda: judge(criterion, end.factor, neighbours, widest), reason)
-    unsound = is_rejection(reason) & (collapsed | converged)
-    return first_of((unsound, Status.FALLBACK), otherwise=end.status), reason
+class CrossValidation(NamedTuple):
+    """LSCV on one sample, as a function of the factor L."""
+
+    beta: Array  # 2 over the weight of the distinct pairs.
+    own: Array  # The weight of the own pairs, 1/n.
+
+    @classmethod
+    def of(cls, rows: Rows) -> "CrossValidation":
+        w = rows.weights
+        return cls(2 / ((w * mass_of_others(w)).sum() + ((w**2).sum() - rows.own)), rows.own)
+
+    def scaled(self, sums: _Overlaps, factor: Array) -> Scaled:
+        return Scaled(*sums.overlap(factor, self.beta))
+
+    def value(self, sums: _Overlaps, factor: Array) -> Array:
+        return self.scaled(sums, factor).value
+
+    def variance(self, factor: Array, like: Scaled) -> Array:
+        """V, as a size on the scale of `like`."""
+        return self.own * jnp.prod(divide(like.scale, diagonal(factor)))
+
+    def over_variance(self, sums: _Overlaps, factor: Array) -> Array:
+        """LSCV / V. Less than 0 by about the number of rows that share a kernel."""
+        criterion = self.scaled(sums, factor)
+        return criterion.size / self.variance(factor, criterion)
+
+    def loss(self, criterion: Scaled, oversmoothed: Array) -> Array:
+        """±log(1 + |criterion| / V(2·oversmoothed)), scaled to a curvature of 1 to 10 at a minimum.
+
+        It increases with the criterion, has no units, and cannot overflow. `oversmoothed` is the
+        diagonal of a factor.
+        """
+        size, scale = criterion
+        log_ratio = jnp.log(jnp.abs(size) / self.own) + log(divide(2 * oversmoothed, scale)).sum()
+        return jnp.sign(size) * jax.nn.softplus(log_ratio) * self.own ** (-4 / (len(scale) + 4))

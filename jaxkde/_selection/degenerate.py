@@ -8,15 +8,16 @@ from jax import Array
 
 from jaxkde._frame import Frame
 from jaxkde._sample import Sample, clean
-from jaxkde._selection.scales import LEAST_SIZE
-from jaxkde._selection.spread import robust_root
+from jaxkde._selection.problem import LEAST_SIZE
 from jaxkde._selection.structure import Structure
+from jaxkde._summary.spread import robust_root
 from jaxkde._sums.devices import compiled
+from jaxkde._sums.interface import Rows
 
 
-def check_shape(sample: Sample, structure: Structure) -> None:
+def check_shape(sample: Sample, structure: Structure, *, floored: bool) -> None:
     n, d = sample.rows.shape
-    least = max(2, d + (structure.name == "full"))
+    least = 2 if floored else max(2, d + (structure.name == "full"))
     if n < least:
         transpose = " If each column is an observation, pass the transpose." if d > n else ""
         raise ValueError(
@@ -44,19 +45,19 @@ def explain(sample: Sample, frame: Frame, structure: Structure, *, own: bool) ->
             "needs 2; spread the weights or give a bandwidth."
         )
     sd = np.linalg.norm(root, axis=1)
-    if (sd == 0).any():
+    if (sd == 0).all() if structure.name == "scalar" else (sd == 0).any():
         raise ValueError(
             f"data is constant in {named(sd == 0)}, so no bandwidth suits it; "
-            "drop what is constant or give a bandwidth."
+            "drop what is constant, pass a positive floor, or give a bandwidth."
         )
-    directions, lengths, _ = np.linalg.svd(root / sd[:, None])
+    directions, lengths, _ = np.linalg.svd(root / np.where(sd > 0, sd, 1)[:, None])
     flat = lengths < 100 * np.finfo(dtype).eps ** 0.5
     if structure.name == "full" and flat.any():
         involved = np.abs(directions[:, flat]).max(1) > 0.01
         raise ValueError(
             f"{named(involved)} are collinear, as far as a {dtype} "
-            "matrix can tell, so no full bandwidth suits them; drop one, or pass "
-            "structure='diagonal'."
+            "matrix can tell, so no full bandwidth suits them; drop one, pass a positive "
+            "floor, or pass structure='diagonal'."
         )
     if own:
         raise ValueError(
@@ -71,5 +72,5 @@ def explain(sample: Sample, frame: Frame, structure: Structure, *, own: bool) ->
 
 @compiled()
 def _summary(sample: Sample) -> tuple[Array, Array]:
-    x, w, _ = clean(sample)
-    return 1 / (w**2).sum(), robust_root(x, w, full=True)[1]
+    x, w, _, own = Rows.of(*clean(sample), sample.counts)[:4]
+    return 1 / own, robust_root(x, w, own, full=True)[1]

@@ -16,13 +16,26 @@ from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of
 from jaxkde._selection.structure import Structure
 
-# (factor, args) → (loss, a vector to report). The loss has curvature 1 to 10 at its minimum, so
-# that its gradient bounds the relative error of the bandwidth.
-Objective = Callable[[Array, Any], tuple[Array, Array]]
+
+class Report(NamedTuple):
+    """What an objective says of a point, beside its loss."""
+
+    value: Array  # The criterion, for a progress bar.
+    allowed: Array | bool = True  # A descent that leaves what is allowed ends as COLLAPSED.
+    noise: Array | float = 0.0  # How far rounding can move the gradient.
+
+
+# (factor, args) → (loss, report). The loss has curvature 1 to 10 at its minimum, so that its
+# gradient bounds the relative error of the bandwidth.
+Objective = Callable[[Array, Any], tuple[Array, Report]]
 
 _RUNNING = -1
 # Steps without a new least loss or slope, after which a descent is only chasing rounding errors.
 _PATIENCE = 60
+# By a float's size: the gradient to aim for, near the root of its precision, and one to settle for
+# after this many steps in which the gradient has not shrunk.
+_TOLERANCES, _SETTLE_AFTER = {4: (2e-4, 3e-3), 8: (1e-8, 1e-5)}, 3
+MAX_STEPS = 1000
 
 
 class Method(NamedTuple):
@@ -30,7 +43,7 @@ class Method(NamedTuple):
 
     structure: Structure
     optimizer: optax.GradientTransformation = DEFAULT_OPTIMIZER
-    max_steps: int = 200
+    max_steps: int = MAX_STEPS
     bounded: bool = True
     trace: bool = False
     progress: bool = False
@@ -38,10 +51,9 @@ class Method(NamedTuple):
 
 class Descent(NamedTuple):
     factor: Array
-    report: Array  # What the objective reported there. The first entry is the criterion.
     steps: Array
     status: Array  # CONVERGED, COLLAPSED (out of bounds, or not finite), STALLED or MAX_STEPS.
-    trace: tuple[Array, Array] | None  # Factors and values, at the start and after each step.
+    path: Array | None  # Factors, at the start and after each step.
 
 
 class _State(NamedTuple):
@@ -52,51 +64,42 @@ class _State(NamedTuple):
     idle: Array  # and the steps since each last fell.
 
 
-def begin(factor: Array, method: Method, reports: int = 1) -> Descent:
+def begin(factor: Array, method: Method) -> Descent:
     """A descent that has yet to take a step."""
-    trace, slots = None, method.max_steps + 1
-    if method.trace:
-        trace = jnp.zeros_like(factor, shape=(slots, *factor.shape)), jnp.zeros(slots, factor.dtype)
-    report = jnp.zeros(reports, factor.dtype)
-    return Descent(jax.lax.stop_gradient(factor), report, jnp.int32(0), jnp.int32(_RUNNING), trace)
+    slots = (method.max_steps + 1, *factor.shape)
+    path = jnp.zeros_like(factor, shape=slots) if method.trace else None
+    return Descent(jax.lax.stop_gradient(factor), jnp.int32(0), jnp.int32(_RUNNING), path)
 
 
-def descend(
-    objective: Objective,
-    args: Any,
-    start: Descent,
-    method: Method,
-    allowed: Callable[[Array], Array] = lambda _: jnp.array(True),
-    noise: Callable[[Array], Array | float] = lambda _: 0.0,
-) -> Descent:
-    """Carries on from `start` while `allowed(factor)`. Not differentiable: see `at_minimum`.
+def descend(objective: Objective, args: Any, start: Descent, method: Method) -> Descent:
+    """Carries on from `start`. Not differentiable: see `at_minimum`.
 
     It aims for a gradient near the square root of the dtype's precision. It settles for a larger
-    one, plus the rounding error `noise(factor)`, once the gradient has stopped shrinking.
+    one, plus the reported noise, once the gradient has stopped shrinking.
     """
     args, start = jax.lax.stop_gradient((args, start))
     optimizer = optax.with_extra_args_support(method.optimizer)
     move, dtype = method.structure.move, start.factor.dtype
-    aim, enough = (2e-4, 3e-3) if dtype == jnp.float32 else (1e-8, 1e-5)
+    aim, enough = _TOLERANCES[dtype.itemsize]
 
     def iterate(state: _State) -> _State:
-        factor, _, steps, _, trace = state.result
+        factor, steps, _, path = state.result
 
-        def loss(params: Array) -> tuple[Array, Array]:
+        def loss(params: Array) -> tuple[Array, Report]:
             return objective(move(factor, params - state.params), args)
 
-        (value, reported), grad = jax.value_and_grad(loss, has_aux=True)(state.params)
-        if trace is not None:
-            trace = trace[0].at[steps].set(factor), trace[1].at[steps].set(reported[0])
+        (value, report), grad = jax.value_and_grad(loss, has_aux=True)(state.params)
+        if path is not None:
+            path = path.at[steps].set(factor)
         slope = jnp.abs(grad).max()
         if method.progress:
-            announce(steps, reported[0], slope / aim)
+            announce(steps, report.value, slope / aim)
         now = jnp.stack([value, slope])
         idle = jnp.where(now < state.least, 0, state.idle + 1)
         last = steps >= method.max_steps
-        settled = ((idle[1] >= 3) | last) & (slope < enough + noise(factor))
+        settled = ((idle[1] >= _SETTLE_AFTER) | last) & (slope < enough + report.noise)
         status = first_of(
-            (~(allowed(factor) & jnp.isfinite(now).all()), Status.COLLAPSED),
+            (~(report.allowed & jnp.isfinite(now).all()), Status.COLLAPSED),
             ((slope < aim) | settled, Status.CONVERGED),
             (last, Status.MAX_STEPS),
             (idle.min() >= _PATIENCE, Status.STALLED),
@@ -110,7 +113,7 @@ def descend(
 
         running = status == _RUNNING
         step, memory = jax.lax.cond(running, update, lambda: (jnp.zeros_like(grad), state.memory))
-        result = Descent(move(factor, step), reported, steps + running, status, trace)
+        result = Descent(move(factor, step), steps + running, status, path)
         return _State(result, state.params + step, memory, jnp.minimum(now, state.least), idle)
 
     def run() -> Descent:
@@ -132,9 +135,9 @@ def local_minimum(
 ) -> Array:
     """The factor that minimises a well-behaved loss, with its derivative in `args`."""
 
-    def objective(factor: Array, args: Any) -> tuple[Array, Array]:
+    def objective(factor: Array, args: Any) -> tuple[Array, Report]:
         value = loss(factor, args)
-        return value, value[None]
+        return value, Report(value)
 
     end = descend(objective, args, begin(start, method), method)
     return at_minimum(objective, method.structure, end.factor, args, jnp.array(True))

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,8 +10,8 @@ from jax import Array
 from jaxkde._arrays import Numeric, is_traced
 from jaxkde._frame import Frame
 from jaxkde._sample import Sample, clean
-from jaxkde._selection.scales import normal_ratio
-from jaxkde._selection.spread import robust_root
+from jaxkde._selection.reference import normal_ratio
+from jaxkde._summary.spread import robust_root
 from jaxkde._sums import devices
 
 
@@ -19,7 +20,8 @@ def as_given(sample: Sample, frame: Frame) -> Sample:
 
     def detail() -> Array:
         x, w, _ = clean(sample)
-        return normal_ratio(1 / (w**2).sum(), len(x)) * jnp.diag(robust_root(x, w, full=False)[1])
+        own = (w**2).sum()
+        return normal_ratio(1 / own, len(x)) * jnp.diag(robust_root(x, w, own, full=False)[1])
 
     rows = frame.absolute(sample.rows, detail).reshape(sample.rows.shape)
     origin, bounds = frame.origin.sum(0), sample.bounds
@@ -43,4 +45,4 @@ def padded(sample: Sample) -> Sample:
         xp = np if isinstance(array, np.ndarray) else jnp
         return xp.pad(array, [(0, -n % step)] + [(0, 0)] * (array.ndim - 1))
 
-    return Sample(pad(rows), pad(weights), sample.bounds)
+    return Sample(pad(rows), pad(weights), sample.bounds, jax.tree.map(pad, sample.counts))

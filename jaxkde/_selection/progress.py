@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,16 +21,15 @@ _OPEN: list[_Watch] = []
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[None]:
+def progress_bar() -> Iterator[Callable[[Array, Array], None]]:
+    """Yields a function that shows the final count of steps and the criterion."""
     from tqdm import tqdm
 
     with tqdm(total=100, desc="bandwidth", bar_format="{l_bar}{bar}| {elapsed}{postfix}") as bar:
         bar.set_postfix_str("starting")
         _OPEN.append(_Watch(bar))
         try:
-            yield
-            jax.effects_barrier()
-            bar.update(100 - bar.n)
+            yield _finish
         finally:
             _OPEN.pop()
 
@@ -40,7 +39,13 @@ def announce(steps: Array, value: Array, excess: Array) -> None:
     jax.debug.callback(_update, steps, value, excess)
 
 
-def _update(steps: Array, value: Array, excess: Array) -> None:
+def _finish(steps: Array, value: Array) -> None:
+    jax.effects_barrier()
+    _update(steps, value, 1.0)
+    _OPEN[-1].bar.update(100 - _OPEN[-1].bar.n)
+
+
+def _update(steps: Array, value: Array, excess: Array | float) -> None:
     for watch in _OPEN[-1:]:
         watch.bar.set_postfix_str(f"step {int(steps)}, criterion {float(value):.6g}", refresh=False)
         digits = math.log10(excess) if 1 < float(excess) < math.inf else 0

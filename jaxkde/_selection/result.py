@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,7 +27,7 @@ class Status(enum.IntEnum):
 
 
 class Reason(enum.IntEnum):
-    """What the guard saw."""
+    """Why it ended so, or what else is worth knowing about the bandwidth."""
 
     NONE = 0
     FINE_STRUCTURE = 1
@@ -33,9 +35,10 @@ class Reason(enum.IntEnum):
     FEW_NEIGHBOURS = 3
     REPEATED_ROWS = 4
     UNFINISHED = 5
+    AT_FLOOR = 6
 
 
-def first_of(*cases: tuple[Array, int], otherwise: Array | int) -> Array:
+def first_of(*cases: tuple[Array | bool, int], otherwise: Array | int) -> Array:
     """The code of the first case that holds."""
     code = jnp.asarray(otherwise, jnp.int32)
     for holds, value in reversed(cases):
@@ -45,21 +48,23 @@ def first_of(*cases: tuple[Array, int], otherwise: Array | int) -> Array:
 
 _OUTCOMES = {
     Status.CONVERGED: "the bandwidth is a local minimum of the criterion",
-    Status.FALLBACK: "the criterion has no sound minimum here, so this is the plug-in bandwidth",
+    Status.FALLBACK: "the criterion has no sound minimum here, so this is the fallback's bandwidth",
     Status.MAX_STEPS: "the search ran out of steps before it converged",
     Status.INVALID: "the input is invalid or degenerate; an eager call would say why",
     Status.COLLAPSED: "the descent collapsed or diverged, so do not use this bandwidth",
     Status.STALLED: "the search stopped making progress before it converged",
     Status.UNRESOLVED: "the FFT could not resolve the bandwidth to 1.5%; method='exact' can",
-    Status.WIDENED: "the minimum is finer than the data's rounding, so it was widened to match",
+    Status.WIDENED: "the minimum is finer than the floor, so it was widened to match",
 }
 _REASONS = {
     Reason.FINE_STRUCTURE: "the structure found is far finer than the data's spread",
     Reason.BELOW_RESOLUTION: "the criterion kept falling past the data's resolution",
     Reason.FEW_NEIGHBOURS: "the minimum found rests on too few neighbouring rows",
     Reason.REPEATED_ROWS: "the minimum found comes from repeated rows",
-    Reason.UNFINISHED: "this is the plug-in bandwidth instead",
+    Reason.UNFINISHED: "this is the fallback's bandwidth instead",
+    Reason.AT_FLOOR: "it is as narrow as the floor allows",
 }
+_MOST_COLUMNS_NAMED = 4
 
 
 @pytree
@@ -72,17 +77,39 @@ class Trace:
 
 
 @pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ties:
+    """The ties that a search found in the data. An atom is a value that many rows share exactly.
+
+    Attributes:
+        step: For each column, the step that it is rounded to, or 0.
+        atom: For each column, its largest atom, or 0.
+        atom_share: For each column, the share of the weight on that atom, or 0.
+        left_out: The share of the weight that the search left out for being on an atom.
+        copies: The mean number of copies of a row, itself included, that counted as one.
+    """
+
+    step: Array
+    atom: Array
+    atom_share: Array
+    left_out: Array
+    copies: Array
+
+
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Selection:
     """A selected bandwidth, and how the search for it ended.
 
     Attributes:
         bandwidth: A scalar h for (n,) data, and a (d, d) covariance H for (n, d) data.
-        value: The criterion at `bandwidth`. For "plugin" and "normal", the estimated AMISE.
+        value: The criterion at `bandwidth`. For "auto", that is `lscv`; for "plugin" and
+            "normal", the estimated AMISE.
         steps: The number of optimiser steps taken on the criterion.
         status: Compares with the members of `Status`.
         reason: Compares with the members of `Reason`.
         trace: The path of the descent, if it was asked for.
+        ties: What was found of rounding, atoms and copies. None in a pickle from version 0.1.
     """
 
     bandwidth: Array
@@ -91,6 +118,7 @@ class Selection:
     status: Array
     reason: Array
     trace: Trace | None
+    ties: Ties | None = None
 
     @property
     def converged(self) -> Array:
@@ -106,7 +134,7 @@ class Selection:
             tally = ", ".join(f"{n} {Status(c).name}" for c, n in zip(codes, counts, strict=True))
             return f"Selection, batch of shape {status.shape}: {tally}"
         ending, words = outcome(self)
-        lines = [f"Selection: {ending}", words, show_bandwidth(self.bandwidth)]
+        lines = [f"Selection: {ending}", words, *findings(self), show_bandwidth(self.bandwidth)]
         return "\n  ".join([*lines, f"criterion: {float(self.value):.6g}"])
 
 
@@ -119,6 +147,29 @@ def outcome(result: Selection) -> tuple[str, str]:
     status, reason, steps = Status(int(result.status)), Reason(int(result.reason)), result.steps
     ending = f"{status.name} after {steps} step{'s' * int(steps != 1)}" if steps else status.name
     return ending, "; ".join(filter(None, [_OUTCOMES[status], _REASONS.get(reason)]))
+
+
+def findings(result: Selection, names: Sequence[object] | None = None) -> list[str]:
+    """What one search found in the data and did about it, a line for each kind of tie."""
+    if result.ties is None or int(result.status) == Status.INVALID:
+        return []
+    ties = jax.device_get(result.ties)
+    names = names or [f"column {k}" for k in range(len(ties.step))]
+
+    def listed(where: Array, describe: Callable[[int], str]) -> str:
+        parts = [describe(k) for k in np.flatnonzero(where).tolist()]
+        more = len(parts) - _MOST_COLUMNS_NAMED
+        return ", ".join(parts[:_MOST_COLUMNS_NAMED] + [f"and {more} more"] * (more > 0))
+
+    lines = []
+    if steps := listed(ties.step, lambda k: f"{names[k]} to {ties.step[k]:.3g}"):
+        lines += [f"rounded: {steps}; the kernel's deviation is kept above half a step"]
+    share, value = ties.atom_share, ties.atom
+    if atoms := listed(share, lambda k: f"{names[k]} is {value[k]:.7g} in {share[k]:.0%} of rows"):
+        lines += [f"atom: {atoms}" + "; the bandwidth is for the other rows" * bool(ties.left_out)]
+    if ties.copies > 1:
+        lines += [f"copies: a row occurs {ties.copies:.3g} times on average; copies counted as one"]
+    return lines
 
 
 def show_bandwidth(bandwidth: Array) -> str:

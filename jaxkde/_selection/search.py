@@ -1,133 +1,151 @@
-"""The compiled selector: from rows and weights to a `Selection`."""
+"""The flow of a search. Ordinary data need only the first `solve`; three things call for another.
+
+1. The bandwidth resolves near copies of rows: solve again with them merged.
+2. A criterion other than "auto" has no sound minimum: solve for "auto".
+3. The data are too wide for an FFT lattice: solve again with exact sums.
+
+Each program is compiled apart, so that an eager call waits only for those it needs.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import Numeric, is_traced, poison
-from jaxkde._bandwidth import as_matrix, is_valid, to_factor, whiten
-from jaxkde._lanes import choose, when
-from jaxkde._sample import Sample, clean, is_sound
-from jaxkde._selection.criteria import make_criterion
-from jaxkde._selection.cross_validation import cross_validate
-from jaxkde._selection.guard import is_clustered, is_rejection
-from jaxkde._selection.least_squares import CrossValidation
-from jaxkde._selection.minimise import minimise
+from jaxkde._arrays import Numeric, is_traced
+from jaxkde._lanes import choose, repeat, when
+from jaxkde._selection.criteria import recipe_for
+from jaxkde._selection.descent import Method
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
-from jaxkde._selection.plan import Plan
-from jaxkde._selection.plugin import normal_reference, plug_in
+from jaxkde._selection.plan import Plan, Request
 from jaxkde._selection.result import Reason, Selection, Status, first_of
-from jaxkde._selection.scales import Scales, describe
+from jaxkde._selection.solve import Found, find_near_copies, solve, value_at
 from jaxkde._sums.devices import compiled
-from jaxkde._sums.engines import Engine, engine
-from jaxkde._sums.pairs import Pairs
 
-# These minimise an estimate of the asymptotic MISE in one go, so there is no descent to steer.
-RULES = ("plugin", "normal")
+# With this much weight wrapped around a lattice, false pairs put a few percent into the gradient.
+_TOO_MUCH_WRAPPED = 0.01
+# An exact search of this many rows takes a few seconds on a CPU.
+_MOST_EXACT_ROWS = 2**15
 
 
-def search(sample: Sample, init: Array | None, plan: Plan) -> Selection:
-    own = callable(plan.criterion) or plan.method.optimizer is not DEFAULT_OPTIMIZER
-    select, check_clusters, fall_back = (_recent_stages if own else _standing_stages)(plan)
-    result, scales = select(sample, init)
-    if not plan.guard or plan.criterion in RULES:
-        return result
-    checked = result
+class _Programs(NamedTuple):
+    solve: Callable[..., Found]
+    find_near_copies: Callable[..., Array]
+    value_at: Callable[..., Array]
+    whole: Callable[[Request], Selection]
+
+
+def search(request: Request, plan: Plan, *, traced: bool) -> Selection:
+    return _programs(plan).whole(request) if traced else _search(request, plan=plan)
+
+
+def _search(request: Request, *, plan: Plan) -> Selection:
+    found = _with_fallback(request, plan)
+    if plan.fft and len(request.sample.rows) <= _MOST_EXACT_ROWS:
+        wrapped, status = _visible((found.wrapped, found.selection.status))
+        unsure = (wrapped > _TOO_MUCH_WRAPPED) | (status == Status.UNRESOLVED)
+        exact = plan._replace(fft=False)
+        found = _redo(unsure, lambda request: _with_fallback(request, exact), request, found)
+    return found.selection
+
+
+def _with_fallback(request: Request, plan: Plan) -> Found:
+    recipe, programs = recipe_for(plan.criterion), _programs(plan)
+    if recipe.untie and plan.guard:
+        found = _merging_near_copies(request, plan)
+    else:
+        found = programs.solve(request, None)
+    if not (plan.guard and recipe.falls_back):
+        return found
+    default = plan._replace(criterion="auto", method=Method(plan.structure))
+    plain = request._replace(init=None)
     if plan.criterion == "lscv":
-        fine = _reason(result) == Reason.FINE_STRUCTURE
-        checked = when(fine, lambda: check_clusters(sample, result), result)
-    rejected = is_rejection(_reason(checked))
-    if is_traced(rejected):  # Under vmap, a lane that needs no fallback must take no NaN from it.
-        sample, scales = choose(rejected, (sample, scales), stop_gradient((sample, scales)))
-    return when(rejected, lambda: fall_back(sample, checked, scales), checked)
+        found = _redo(
+            found.fine, lambda plain: _reject_near_copies(plain, found, default), plain, found
+        )
+
+    def fall_back(request: Request) -> Found:
+        other = _merging_near_copies(request._replace(init=None), default)
+        bandwidth, ties = other.selection.bandwidth, other.selection.ties
+        invalid = other.selection.status == Status.INVALID
+        selection = dataclasses.replace(
+            found.selection,
+            bandwidth=bandwidth,
+            value=programs.value_at(request, bandwidth),
+            status=first_of((invalid, Status.INVALID), otherwise=found.selection.status),
+            ties=ties,
+        )
+        return other._replace(selection=selection)
+
+    status, reason = _visible((found.selection.status, found.selection.reason))
+    return _redo(
+        (status == Status.FALLBACK) | (reason == Reason.UNFINISHED), fall_back, request, found
+    )
 
 
-def _stages(plan: Plan) -> list[Callable]:
-    """Compiled apart, so that an eager call waits only for those it needs."""
-    stages = _select, _check_clusters, _fall_back
-    return [compiled()(functools.partial(stage, plan=plan)) for stage in stages]
+def _merging_near_copies(request: Request, plan: Plan) -> Found:
+    programs = _programs(plan)
+    if not is_traced((request, jnp.negative(0.0))):
+        found = programs.solve(request, None)
+        if found.fine and np.any(radius := programs.find_near_copies(request, found.last)):
+            return programs.solve(request, radius)
+        return found
+
+    # The same as a loop, so that `solve` is compiled once.
+    def turn(state: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
+        _, radius, _ = state
+        found, first = programs.solve(request, radius), radius[0, 0] == 0
+        look = functools.partial(programs.find_near_copies, request, found.last)
+        radius = when(first & found.fine, look, radius)
+        return found, radius, first & (radius[0, 0] > 0)
+
+    none = jnp.zeros((plan.structure.d,) * 2, request.sample.rows.dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(programs.solve, request, none))
+    return repeat(turn, (blank, none, jnp.array(True)), lambda state: state[2], 2)[0]
 
 
-_standing_stages = functools.cache(_stages)
+def _reject_near_copies(request: Request, found: Found, default: Plan) -> Found:
+    result = found.selection
+    groups = _programs(default).find_near_copies(request, found.last)[0, 0] > 0
+    groups &= result.status != Status.FALLBACK
+    result = dataclasses.replace(
+        result,
+        status=first_of((groups, Status.FALLBACK), otherwise=result.status),
+        reason=first_of((groups, Reason.FEW_NEIGHBOURS), otherwise=result.reason),
+    )
+    return found._replace(selection=result)
+
+
+def _redo(
+    needed: Numeric, run: Callable[[Request], Found], request: Request, found: Found
+) -> Found:
+    if is_traced(needed):  # Under vmap, a lane that does not need it must take no NaN from it.
+        request = choose(needed, request, stop_gradient(request))
+    return when(needed, lambda: run(request), found)
+
+
+def _visible(arrays: Any) -> Any:
+    """In NumPy if they are concrete, so that comparing them compiles nothing."""
+    return arrays if is_traced(arrays) else jax.device_get(arrays)
+
+
+def _programs(plan: Plan) -> _Programs:
+    own = callable(plan.criterion) or plan.method.optimizer is not DEFAULT_OPTIMIZER
+    return (_recent_programs if own else _standing_programs)(plan)
+
+
+def _compile(plan: Plan) -> _Programs:
+    stages = solve, find_near_copies, value_at, _search
+    return _Programs(*(compiled()(functools.partial(stage, plan=plan)) for stage in stages))
+
+
+_standing_programs = functools.cache(_compile)
 # A loop may make a new criterion or optimiser for each call. Keeping every program would soon
 # exhaust the process's memory maps.
-_recent_stages = functools.lru_cache(maxsize=12)(_stages)
-
-
-def _reason(result: Selection) -> Numeric:
-    return result.reason if is_traced(result.reason) else np.asarray(result.reason)
-
-
-def _select(sample: Sample, init: Array | None, *, plan: Plan) -> tuple[Selection, Scales]:
-    rows = clean(sample, is_sound(sample, 2) & (init is None or is_valid(init)))
-    sums = engine(*rows, fft=plan.fft)
-    scales, ok = describe(*rows, plan.method.structure, guard=plan.guard)
-    if plan.criterion == "lscv":
-        found = cross_validate(sums, scales, init, plan)
-    elif plan.criterion in RULES:
-        found = _minimise_amise(sums, scales, plan)
-    else:
-        noise = stop_gradient(Pairs(*rows[:2])).gradient_noise
-        found = minimise(make_criterion(sample, sums, scales, plan), scales, init, plan, noise)
-    return _publish(found, sums, ok, plan), scales
-
-
-def _check_clusters(sample: Sample, result: Selection, *, plan: Plan) -> Selection:
-    sample, bandwidth = stop_gradient((sample, result.bandwidth))
-    factor = as_matrix(to_factor(bandwidth, plan.method.structure.d)) / plan.kernel_ratio
-    repeats = ~is_clustered(CrossValidation.of(engine(*clean(sample), fft=plan.fft)), factor)
-    return dataclasses.replace(
-        result,
-        status=first_of((repeats, Status.FALLBACK), otherwise=result.status),
-        reason=first_of((repeats, Reason.FEW_NEIGHBOURS), otherwise=result.reason),
-    )
-
-
-def _fall_back(sample: Sample, result: Selection, scales: Scales, *, plan: Plan) -> Selection:
-    sums = engine(*clean(sample), fft=plan.fft)
-    factor = plug_in(sums, scales, plan.method.structure).factor
-    if plan.criterion == "lscv":
-        value = CrossValidation.of(sums).value(factor)
-    else:
-        value = make_criterion(sample, sums, scales, plan).value(factor)
-    found = dataclasses.replace(result, bandwidth=factor, value=value)
-    return _publish(found, sums, jnp.array(True), plan)
-
-
-def _publish(found: Selection, sums: Engine, ok: Array, plan: Plan) -> Selection:
-    """`found`, with a bandwidth in place of its factor; or NaN and INVALID."""
-    bandwidth = plan.bandwidth(found.bandwidth)
-    ok &= _survives_rounding(bandwidth, plan.kernel_ratio * found.bandwidth) | (
-        found.status == Status.COLLAPSED
-    )
-    # NaN has to come straight from the inputs, because the search hides them from the gradient.
-    x, w = sums.columns, sums.weights
-    nan = (jnp.where(ok, 0, x.sum(0) + w) * poison(ok, x.dtype)).sum()
-    return dataclasses.replace(
-        found,
-        bandwidth=bandwidth + nan,
-        value=found.value + nan,
-        status=first_of((~ok, Status.INVALID), otherwise=found.status),
-        reason=first_of((~ok, Reason.NONE), otherwise=found.reason),
-    )
-
-
-def _minimise_amise(sums: Engine, scales: Scales, plan: Plan) -> Selection:
-    if plan.criterion == "normal":
-        estimate = normal_reference(scales, plan.method.structure)
-    else:
-        estimate = plug_in(sums, scales, plan.method.structure)
-    status = jnp.where(estimate.widened, Status.WIDENED, Status.CONVERGED)
-    return Selection(estimate.factor, estimate.amise, jnp.int32(0), status, jnp.int32(0), None)
-
-
-def _survives_rounding(bandwidth: Array, factor: Array) -> Array:
-    """Whether the dtype can hold this bandwidth: in range, and not lost to a correlation of 1."""
-    bandwidth, factor = stop_gradient((bandwidth, factor))
-    recovered = to_factor(bandwidth, len(factor)).reshape(factor.shape)
-    return (jnp.abs(jnp.diag(whiten(factor, recovered)) - 1) < 0.2).all()
+_recent_programs = functools.lru_cache(maxsize=12)(_compile)

@@ -1,42 +1,41 @@
 """`select_bandwidth`: checks a request, and hands it to the compiled selector."""
 
-import contextlib
+import dataclasses
 import numbers
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxkde._arrays import ArrayLike, cast, check_choice, is_traced
+from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, inspect, is_traced, numeric
 from jaxkde._bandwidth import read_bandwidth
 from jaxkde._frame import Frame
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._sample import Sample, read_sample
-from jaxkde._selection.criteria import BUILT_IN
+from jaxkde._selection.criteria import RECIPES, recipe_for
 from jaxkde._selection.degenerate import check_shape, explain
-from jaxkde._selection.descent import Method
+from jaxkde._selection.descent import MAX_STEPS, Method
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
-from jaxkde._selection.plan import Plan, UsersCriterion
+from jaxkde._selection.plan import Plan, Request, UsersCriterion
 from jaxkde._selection.prepare import as_given, padded
 from jaxkde._selection.progress import progress_bar
 from jaxkde._selection.result import Selection, Status
-from jaxkde._selection.search import RULES, search
+from jaxkde._selection.search import search
 from jaxkde._selection.structure import STRUCTURES, Structure
 from jaxkde._sums.engines import uses_fft
 
-CRITERIA = ("lscv", *RULES, *BUILT_IN)
-_MAX_STEPS = 1000
-
 
 class Options(NamedTuple):
-    """The keywords that `fit` shares with `select_bandwidth`."""
+    """The keywords that `fit` passes on to `select_bandwidth`."""
 
-    criterion: str | UsersCriterion = "lscv"
+    criterion: str | UsersCriterion = "auto"
     structure: str = "full"
     method: str = "auto"
+    floor: ArrayLike | None = None
     optimizer: optax.GradientTransformation | None = None
     init: ArrayLike | None = None
-    max_steps: int = _MAX_STEPS
+    max_steps: int = MAX_STEPS
     guard: bool = True
     trace: bool = False
     progress: bool = False
@@ -46,19 +45,21 @@ def select_bandwidth(
     data: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: tuple[ArrayLike, ArrayLike] | None = None,
-    criterion: str | UsersCriterion = "lscv",
+    criterion: str | UsersCriterion = "auto",
     structure: str = "full",
     method: str = "auto",
+    floor: ArrayLike | None = None,
     optimizer: optax.GradientTransformation | None = None,
     init: ArrayLike | None = None,
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
     guard: bool = True,
     trace: bool = False,
     progress: bool = False,
 ) -> Selection:
-    """Chooses a bandwidth: by default, the local minimum of LSCV below an oversmoothed start.
+    """Chooses a bandwidth: by default, a minimum of LSCV that is steadied against its own noise.
 
     The result is differentiable in `data` and `weights`. Data that no bandwidth suits, such as a
     constant column, raise an error; under a JAX transform they give NaN and `Status.INVALID`.
@@ -66,75 +67,122 @@ def select_bandwidth(
     Args:
         data: Shape (n,) or (n, d).
         weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
+        counts: Whole numbers, shape (n,). The result is that of repeating each row so often.
         kernel: As for `pdf`. The search is for a Gaussian, whose bandwidth is then converted.
         bounds: As for `pdf`. A bounded column gets no covariance with the others, and a
             bandwidth no greater than its width.
-        criterion: "lscv", "plugin", "normal" (the normal reference on a robust scale), "mixture"
-            (the exact MISE of a fitted normal mixture), "scv" (smoothed cross-validation),
-            "likelihood" (leave-one-out), or a JAX function f(data, bandwidth, weights) to
-            minimise. That gets the data and the bandwidth in your units, and weights that sum to 1.
+        criterion: "auto", "lscv" (the textbook criterion), "plugin", "normal" (the normal reference
+            on a robust scale), "mixture" (the exact MISE of a fitted normal mixture), "scv"
+            (smoothed cross-validation), "likelihood" (leave-one-out), or a JAX function
+            f(data, bandwidth, weights) to minimise. That gets the data and the bandwidth in your
+            units, and weights that sum to 1.
         structure: "full", "diagonal", or "scalar" for H = h²I.
         method: "exact", "fft" (d ≤ 3, in time linear in n), or "auto" for the faster.
+        floor: The least deviation of the kernel, a scalar or (d,). With a positive one, constant
+            and collinear columns are fine.
         optimizer: Any optax optimiser. None is L-BFGS with a bounded step.
         init: A bandwidth to start from.
         max_steps: The most optimiser steps to take.
-        guard: Return the plug-in bandwidth where the criterion has no sound minimum, as on
-            tied data. False gives the raw descent, which may collapse.
+        guard: Allow for ties, and fall back to "auto" where another criterion has no sound
+            minimum. False gives the raw descent, which may collapse; for "auto", that of "lscv".
         trace: Record the bandwidth and the criterion at each step.
         progress: Show a tqdm bar. Under a JAX transform there is none.
 
     >>> from jaxkde.datasets import faithful
-    >>> result = select_bandwidth(faithful()[:, 0])
+    >>> result = select_bandwidth(faithful()[:, 0], criterion="lscv")
     >>> round(result.bandwidth.item(), 3), result.converged.item()
     (0.103, True)
     """
     options = Options(
-        criterion, structure, method, optimizer, init, max_steps, guard, trace, progress
+        criterion, structure, method, floor, optimizer, init, max_steps, guard, trace, progress
     )
-    return select(*read_sample(data, weights, bounds), read_kernel(kernel), options)
+    return select(*read_sample(data, weights, bounds, counts), read_kernel(kernel), options)
 
 
 def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Selection:
     _check(options, sample)
-    criterion, structure, method, optimizer, init, max_steps, guard, trace, progress = options
-    shape = Structure(structure, sample.rows.shape[1], sample.bounded)
-    check_shape(sample, shape)
+    criterion, structure, method, floor, optimizer, init, max_steps, guard, trace, progress = (
+        options
+    )
+    n, d = sample.rows.shape
+    shape = Structure(structure, d, sample.bounded)
+    check_shape(sample, shape, floored=floor is not None)
     if init is not None:
         init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)
+    if floor is not None:
+        floor = _read_floor(floor, frame, sample.rows.dtype)
+    if criterion == "auto" and not guard:
+        criterion = "lscv"
 
-    fft = uses_fft(method, *sample.rows.shape, bounded=sample.bounds is not None)
+    # The FFT keeps more digits than exact sums do for a table of very many observations.
+    if sample.counts is not None:
+        n = max(n, int(inspect(lambda xp, counts: counts.sum(), sample.counts) or 0))
+    fft = uses_fft(method, n, d, bounded=sample.bounds is not None)
+    rows = as_given(sample, frame) if callable(criterion) else padded(sample)
+    request = Request(rows, init, floor)
     # Under `jit` with constant data, only a new operation shows that this is a trace.
-    progress = bool(progress) and not is_traced((sample, init, jnp.negative(0.0)))
+    traced = is_traced((request, jnp.negative(0.0)))
+    progress = bool(progress) and not traced
     descent = Method(
         shape, optimizer or DEFAULT_OPTIMIZER, int(max_steps), bool(guard), bool(trace), progress
     )
-    ratio = kernel.canonical_ratio(shape.d)
-    plan = Plan(criterion, fft, descent, bool(guard), ratio, scalar_result=not frame.event_shape)
-    rows = as_given(sample, frame) if callable(criterion) else padded(sample)
-    with progress_bar() if progress else contextlib.nullcontext():
-        result = search(rows, init, plan)
+    fft &= not recipe_for(criterion).by_rows
+    plan = Plan(
+        criterion, fft, descent, bool(guard), kernel.canonical_ratio(d), not frame.event_shape
+    )
+    if progress:
+        with progress_bar() as finish:
+            result = search(request, plan, traced=False)
+            finish(result.steps, result.value)
+    else:
+        result = search(request, plan, traced=traced)
     if not is_traced(result) and int(result.status) == Status.INVALID:
         explain(sample, frame, shape, own=callable(criterion))
-    return result
+    return result if callable(criterion) else _with_atoms_in_users_units(result, frame)
+
+
+def _with_atoms_in_users_units(result: Selection, frame: Frame) -> Selection:
+    ties, (leading, trailing) = result.ties, frame.origin
+    if ties is None or not np.any(leading):
+        return result
+    atom = ties.atom + trailing + leading
+    # Far from the origin, a code of 0 has been rounded.
+    known = (ties.atom_share > 0) & (jnp.abs(atom) > np.finfo(atom.dtype).eps * np.abs(leading))
+    return dataclasses.replace(
+        result, ties=dataclasses.replace(ties, atom=jnp.where(known, atom, 0))
+    )
+
+
+def _read_floor(floor: ArrayLike, frame: Frame, dtype: np.dtype) -> Numeric:
+    array, d = cast(numeric(floor, "floor"), dtype), frame.origin.shape[1]
+    if array.shape not in ((), (d,)):
+        raise ValueError(f"floor must be a scalar or {d} deviation(s), not shape {array.shape}.")
+    if inspect(lambda xp, f: not (xp.isfinite(f) & (f >= 0)).all(), array):
+        raise ValueError(f"floor must be finite and >= 0, not {array.tolist()}.")
+    frame.check_column_order(floor, "floor")
+    return (np if isinstance(array, np.ndarray) else jnp).broadcast_to(array, (d,))
 
 
 def _check(options: Options, sample: Sample) -> None:
-    criterion, structure, method, optimizer, init, max_steps, _, trace, _ = options
+    criterion, structure, method, _, optimizer, init, max_steps, _, trace, _ = options
     if not callable(criterion):
-        check_choice("criterion", criterion, CRITERIA)
+        check_choice("criterion", criterion, RECIPES)
+    recipe = recipe_for(criterion)
     check_choice("structure", structure, STRUCTURES)
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a Python integer >= 0, not {max_steps!r}.")
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be like optax.adam(0.05), or None, not {optimizer!r}.")
-    if criterion in RULES and (optimizer is not None or init is not None or trace):
+    if not recipe.descends and (optimizer is not None or init is not None or trace):
         raise ValueError(
             f"criterion={criterion!r} runs no search, so leave out optimizer, init and trace."
         )
-    if method == "fft" and (callable(criterion) or criterion == "likelihood"):
+    if method == "fft" and recipe.by_rows:
         raise ValueError("this criterion has no FFT route; leave out method.")
+    if sample.counts is not None and recipe.by_rows:
+        raise ValueError("this criterion does not support counts; repeat the rows, or use 'auto'.")
     if criterion == "mixture" and sample.bounds is not None:
         raise ValueError(
             "criterion='mixture' does not support bounds, because a normal mixture has no edge; "
-            "use 'lscv', 'scv' or 'plugin'."
+            "use 'auto', 'scv' or 'plugin'."
         )

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxkde._bandwidth import deviations, factor_from_params
-from jaxkde._linalg import divide, dot, norm
+from jaxkde._linalg import dot, norm, triangular_root
 
 STRUCTURES = ("full", "diagonal", "scalar")
 
@@ -32,6 +32,15 @@ class Structure:
         return np.arange(self.d), np.arange(self.d)
 
     @property
+    def is_diagonal(self) -> bool:
+        return len(self.entries[0]) == self.d
+
+    @property
+    def unrestricted(self) -> "Structure":
+        """The structure of the data's own covariance, as far as this one needs it."""
+        return Structure("full" if self.name == "full" else "diagonal", self.d)
+
+    @property
     def size(self) -> int:
         """The number of free parameters."""
         return 1 if self.name == "scalar" else len(self.entries[0])
@@ -43,6 +52,12 @@ class Structure:
         correlation. For a scalar or diagonal bandwidth it is a plain step in log h.
         """
         return dot(factor, factor_from_params(jnp.zeros_like(factor).at[self.entries].set(step)))
+
+    def symmetric(self, slope: Array) -> Array:
+        """The symmetric matrix S in this structure for which `slope` is that of tr(S·move(I, ·))."""
+        slope = slope / self.d if self.name == "scalar" else slope
+        lower = jnp.zeros((self.d, self.d), slope.dtype).at[self.entries].set(slope)
+        return lower + jnp.tril(lower, -1).T
 
     def restrict(self, factor: Array) -> Array:
         """The factor in this structure with the same variances (for a scalar, the same mean)."""
@@ -67,6 +82,4 @@ class Structure:
         root = jnp.diag(deviations(factor))
         if len(free) < 2:
             return root
-        scale = jnp.diag(root)[free, None]
-        upper = jnp.linalg.qr(divide(factor[free], scale).T, mode="r")
-        return root.at[np.ix_(free, free)].set(scale * upper.T * jnp.sign(jnp.diag(upper))[None])
+        return root.at[np.ix_(free, free)].set(triangular_root(factor[free]))

@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 from jaxkde._linalg import dot
 from jaxkde._sums import devices, tiles
 from jaxkde._sums.exp import short_exp
+from jaxkde._sums.hashing import scramble
 from jaxkde._sums.walls import multiplier
 
 # A sum whose largest term is within e^±20 of 1 can be squared and divided by safely.
@@ -60,6 +61,18 @@ def weighted_sum(
 
     heaviest = stop_gradient(weights.max())
     return _sum(tile_sum, _Points(points), _Source(rows, weights / heaviest)) * heaviest
+
+
+def label_neighbourhoods(u: Array, weights: Array) -> Array:
+    """Labels that two of the columns (d, n) share if the same rows lie within distance 1 of each."""
+
+    def tile_sum(a: _Rows, b: _Points) -> Array:
+        near = (tiles.squared_distance(a.at.x, b.at.x) <= 1) & (a.unit > 0)[:, None]
+        assert a.at.number is not None
+        return jnp.where(near, a.at.number[:, None], 0).sum(0, dtype=jnp.int32)
+
+    codes = scramble(jnp.arange(len(weights))).astype(jnp.int32)
+    return _sum(tile_sum, _Points(Places(u)), _Source(Places(u, None, codes), weights))
 
 
 def gaussian_sum(points: Places, rows: Places, weights: Array, log_scale: Array | float) -> Array:

@@ -1,16 +1,10 @@
 """The choice between exact pair sums and the FFT."""
 
-from typing import TypeAlias
-
-from jax import Array
-
 from jaxkde._arrays import check_choice
-from jaxkde._bounds import Bounds
 from jaxkde._sums.folded import Folded
+from jaxkde._sums.interface import Engine, Rows
 from jaxkde._sums.pairs import Pairs
 from jaxkde._sums.spectrum import MOST_DIMENSIONS, Binned
-
-Engine: TypeAlias = Pairs | Folded | Binned
 
 # For each dimension, the number of rows above which a search on a CPU is faster by FFT.
 _CROSSOVER = {1: 2048, 2: 2560, 3: 5632}
@@ -28,7 +22,7 @@ def uses_fft(method: str, n: int, d: int, *, bounded: bool) -> bool:
     return method == "fft" or (method == "auto" and n > crossover)
 
 
-def engine(x: Array, w: Array, bounds: Bounds | None, *, fft: bool) -> Engine:
+def engine(rows: Rows, *, fft: bool) -> Engine:
     if fft:
-        return Binned(x, w, bounds)
-    return Pairs(x, w) if bounds is None else Folded(x, w, bounds)
+        return Binned(rows)
+    return Pairs(rows) if rows.bounds is None else Folded(rows)

@@ -15,29 +15,19 @@ from jaxkde._linalg import cholesky, diagonal, divide, dot
 from jaxkde._sums.cross import Places, gaussian_sum
 from jaxkde._sums.pairs import Pairs
 from jaxkde._sums.rows import anchor
-from jaxkde._sums.walls import locate
+from jaxkde._sums.walls import locate, multiplier
 
 
-class Folded(NamedTuple):
+class Folded(Pairs):
     """For an H in which each bounded column is uncorrelated with the rest."""
-
-    columns: Array  # (d, n)
-    weights: Array  # (n,)
-    bounds: Bounds
-
-    def near(self, factor: Array) -> "Folded":
-        return self
-
-    def resolves(self, factor: Array) -> bool:
-        return True
-
-    def gradient_noise(self, factor: Array) -> Array:
-        return Pairs(self.columns, self.weights).gradient_noise(factor)
 
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
         # Two folded Gaussians convolve into one, as plain ones do.
-        others = self._total(factor, skip_own=True, log_scale=len(factor) / 2 * math.log(2))
+        others = self._distinct(factor, len(factor) / 4 * math.log(2))
         return self._total(math.sqrt(2) * factor) - beta * others, diagonal(factor)
+
+    def affinity(self, factor: Array) -> Array:
+        return self._distinct(factor, 0.0)
 
     # By the heat equation, a Gaussian's second derivative in x is twice its derivative in H.
 
@@ -55,12 +45,21 @@ class Folded(NamedTuple):
 
         return jax.jacfwd(jax.jacfwd(heated))(jnp.zeros(len(entries[0]), factor.dtype))
 
-    def _total(self, factor: Array, *, skip_own: bool = False, log_scale: float = 0.0) -> Array:
-        x, w, bounds = self
-        rows = Places(
-            *locate(x, anchor(x, w), factor, bounds), jnp.arange(len(w)) if skip_own else None
-        )
-        return dot(gaussian_sum(rows, rows, w, log_scale), w)
+    def _total(self, factor: Array) -> Array:
+        rows, w = self._places(factor, None), self.rows.weights
+        return dot(gaussian_sum(rows, rows, w, 0.0), w)
+
+    def _distinct(self, factor: Array, half_log_scale: float) -> Array:
+        rows, w = self._places(factor, self.rows.numbers), self.rows.weights
+        # A tie beside a bound meets its own mirror image too.
+        itself = jax.vmap(lambda a: multiplier(a[..., None], a[..., None])[0, 0], -1)(rows.walls)
+        ties = self.rows.ties * dot(itself, w**2) / dot(w, w) * math.exp(half_log_scale)
+        others = dot(gaussian_sum(rows, rows, w, 2 * half_log_scale), w)
+        return others + ties * math.exp(half_log_scale)
+
+    def _places(self, factor: Array, numbers: Array | None) -> Places:
+        x, w, bounds = self.rows[:3]
+        return Places(*locate(x, anchor(x, w), factor, bounds), numbers)
 
 
 class Mirrored(NamedTuple):

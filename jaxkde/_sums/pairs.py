@@ -1,5 +1,6 @@
 """Exact sums over all pairs of rows, visiting each pair once."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,40 +13,56 @@ from jax import Array
 from jaxkde._bandwidth import whiten
 from jaxkde._linalg import diagonal, dot
 from jaxkde._sums import devices, tiles
+from jaxkde._sums.interface import Rows
 from jaxkde._sums.rows import anchor
 
 
+# Up to this many numbers, visiting each pair twice costs less than compiling the loops.
+_ONE_TILE = 512**2
+
+
 class Pairs(NamedTuple):
-    """Sums over pairs of rows, in terms of u = L⁻¹(xᵢ − xⱼ) and k = wᵢwⱼ exp(−|u|²/2)."""
+    """The exact `Engine`, which is also its own `View`."""
 
-    columns: Array  # (d, n)
-    weights: Array  # (n,)
+    rows: Rows
 
-    def near(self, factor: Array) -> "Pairs":
-        """Sums for bandwidths like this one, whose differences are accurate. These always are."""
+    @property
+    def wrapped(self) -> float:
+        return 0.0
+
+    def near(self, factor: Array, attempt: Array | int = 0) -> "Pairs":
         return self
 
     def resolves(self, factor: Array) -> bool:
         return True
 
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
-        """Σᵢⱼ wᵢwⱼ φ_2H − β Σ_{i≠j} wᵢwⱼ φ_H, as (s, scale) with value s / Π(√(4π)·scale)."""
-        others = _overlap(self._whitened(factor), self.weights, beta)
-        return (self.weights**2).sum() + others, diagonal(factor)
+        rows, peak = self.rows, 2 ** (len(factor) / 4)
+        others = _overlap(1.0, self._whitened(factor), rows.weights, beta, rows.numbers)
+        return rows.own + rows.ties - rows.ties * peak * beta * peak + others, diagonal(factor)
+
+    def affinity(self, factor: Array) -> Array:
+        rows, u = self.rows, math.sqrt(2) * self._whitened(factor)
+        return _overlap(0.0, u, rows.weights, jnp.zeros_like(rows.own), rows.numbers) + rows.ties
+
+    def labelled_weight(self) -> Array:
+        def tile(a: _Tile, b: _Tile, _: None) -> tuple[Array, None, None]:
+            same = (a.number[:, None] == b.number[None]).astype(a.w.dtype)
+            return dot(tiles.contract(a.w, same), b.w), None, None
+
+        return _over_pairs(tile, _Tile(self.rows.columns, self.rows.weights, self.rows.numbers))[0]
 
     def laplacian_cubed(self, factor: Array) -> Array:
-        """Σ wᵢwⱼ Δ³ exp(−|u|²/2)."""
-        d = len(self.columns)
+        d = len(factor)
 
         def tile(a: _Tile, b: _Tile, _: None) -> tuple[Array, None, None]:
             r = jnp.minimum(tiles.squared_distance(a.u, b.u), 1e4)  # Keeps r³·0 from being NaN.
             laguerre = ((r - 3 * (d + 4)) * r + 3 * (d + 2) * (d + 4)) * r - d * (d + 2) * (d + 4)
             return dot(tiles.contract(a.w, laguerre * jnp.exp(-r / 2)), b.w), None, None
 
-        return _over_pairs(tile, self._whitened(factor), self.weights)[0]
+        return _over_pairs(tile, self._tile(factor))[0]
 
     def curvature(self, factor: Array, entries: tuple[np.ndarray, np.ndarray]) -> Array:
-        """Σ wᵢwⱼ ∂ₐ∂_b∂_c∂_e exp(−|u|²/2), as a matrix over (a, b) and (c, e) in `entries`."""
         a_, b_ = entries
 
         def tile(a: _Tile, b: _Tile, _: None) -> tuple[Array, None, None]:
@@ -54,19 +71,20 @@ class Pairs(NamedTuple):
             features = jnp.concatenate([u[a_] * u[b_], jnp.ones_like(u[:1])])
             return dot(features * k[None], features.T), None, None
 
-        depth = 4 * (len(a_) + len(self.columns))
-        moments = _over_pairs(tile, self._whitened(factor), self.weights, depth=depth)[0]
-        return _hermite(moments, entries, len(self.columns))
+        moments = _over_pairs(tile, self._tile(factor), depth=4 * (len(a_) + len(factor)))[0]
+        return _hermite(moments, entries, len(factor))
 
     def gradient_noise(self, factor: Array) -> Array:
-        """How far rounding can move the gradient of `overlap`, relative to its i = j part."""
-        reach = (jnp.abs(self._whitened(factor)).max(0) * self.weights).sum()
-        cancelling = (self.weights**2).sum() ** (-4 / (len(factor) + 4))
+        reach = (jnp.abs(self._whitened(factor)).max(0) * self.rows.weights).sum()
+        cancelling = self.rows.own ** (-4 / (len(factor) + 4))
         return jnp.minimum(4 * jnp.finfo(factor.dtype).eps * (reach + cancelling), 0.1)
 
+    def _tile(self, factor: Array) -> "_Tile":
+        return _Tile(self._whitened(factor), self.rows.weights, self.rows.numbers)
+
     def _whitened(self, factor: Array) -> Array:
-        centred = self.columns - anchor(self.columns, self.weights)
-        return jnp.clip(whiten(factor, centred), -tiles.FAR, tiles.FAR)
+        x, w = self.rows[:2]
+        return jnp.clip(whiten(factor, x - anchor(x, w)), -tiles.FAR, tiles.FAR)
 
 
 class _Tile(NamedTuple):
@@ -79,12 +97,15 @@ _TileSums = Callable[[_Tile, _Tile, Any], tuple[Any, Any, Any]]
 
 
 def _over_pairs(
-    tile: _TileSums, u: Array, w: Array, shared: Any = None, depth: int = 1
+    tile: _TileSums, rows: _Tile, shared: Any = None, depth: int = 1
 ) -> tuple[Any, Any]:
     """Sums over ordered pairs, from `tile(a, b, shared)` = (its total, a's row sums, b's).
 
     `depth` is how many numbers `tile` holds for each pair.
     """
+    if len(rows.w) ** 2 * depth <= _ONE_TILE and devices.count() == 1:
+        totals, to_a, to_b = tile(rows, rows, shared)
+        return totals, jax.tree.map(lambda a, b: (a + b) / 2, to_a, to_b)
     visits = devices.Visits()
 
     def local(own: _Tile, shared: Any) -> tuple[Any, Any]:
@@ -98,8 +119,8 @@ def _over_pairs(
 
         return visits.total(meet, own)
 
-    totals, by_row = devices.on_shards(local, _Tile(u, w, jnp.arange(len(w))), shared)
-    return totals, jax.tree.map(lambda x: x[..., : len(w)], by_row)
+    totals, by_row = devices.on_shards(local, rows, shared)
+    return totals, jax.tree.map(lambda x: x[..., : len(rows.w)], by_row)
 
 
 def _round_robin(
@@ -142,34 +163,34 @@ def _round_robin(
     return totals, *tiles.join(by_row, n)
 
 
-def _overlap_terms(a: _Tile, b: _Tile) -> tuple[Array, float]:
-    """(k, α) with αk = exp(−|u|²/4) and k² = 2^(d/2) exp(−|u|²/2): one `exp` serves both."""
-    log_alpha = -len(a.u) / 4 * math.log(2)
+def _overlap_terms(lift: float, a: _Tile, b: _Tile) -> tuple[Array, float]:
+    """(k, α) with αk = exp(−|u|²/4) and k² = 2^(lift·d/2) exp(−|u|²/2): one `exp` serves both."""
+    log_alpha = -lift * len(a.u) / 4 * math.log(2)
     exponent = -log_alpha - tiles.squared_distance(a.u, b.u) / 4
     own = a.number[:, None] == b.number[None]
     return jnp.exp(jnp.where(own, -jnp.inf, exponent)), math.exp(log_alpha)
 
 
-@jax.custom_jvp
-def _overlap(u: Array, w: Array, beta: Array) -> Array:
-    """Σ_{i≠j} wᵢwⱼ (αk − βk²)."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _overlap(lift: float, u: Array, w: Array, beta: Array, labels: Array) -> Array:
+    """Σ wᵢwⱼ (αk − βk²), over the pairs whose labels differ."""
 
     def tile(a: _Tile, b: _Tile, beta: Array) -> tuple[Array, None, None]:
-        k, alpha = _overlap_terms(a, b)
+        k, alpha = _overlap_terms(lift, a, b)
         return dot(tiles.contract(a.w, k * (alpha - beta * k)), b.w), None, None
 
-    return _over_pairs(tile, u, w, beta)[0]
+    return _over_pairs(tile, _Tile(u, w, labels), beta)[0]
 
 
 @_overlap.defjvp
 def _overlap_jvp(
-    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+    lift: float, primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
     # The whole gradient comes from the pass that finds the value, so there is no backward pass.
-    (u, w, beta), (du, dw, d_beta) = primals, tangents
+    (u, w, beta, labels), (du, dw, d_beta, _) = primals, tangents
 
     def tile(a: _Tile, b: _Tile, beta: Array) -> tuple[Any, Any, Any]:
-        k, alpha = _overlap_terms(a, b)
+        k, alpha = _overlap_terms(lift, a, b)
         term = k * (alpha - beta * k)
 
         def along(x: Array, y: Array) -> tuple[Array, Array]:
@@ -181,7 +202,7 @@ def _overlap_jvp(
         totals = dot(term_b, b.w), dot(tiles.contract(a.w, k * k), b.w)
         return totals, (term_a, pull_a), (term_b, pull_b)
 
-    (value, squares), (term, pull) = _over_pairs(tile, u, w, beta)
+    (value, squares), (term, pull) = _over_pairs(tile, _Tile(u, w, labels), beta)
     return value, (w * (pull * du).sum(0) + 2 * term * dw).sum() - squares * d_beta
 
 

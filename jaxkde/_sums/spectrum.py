@@ -19,6 +19,8 @@ from jaxkde._bounds import Bounds
 from jaxkde._lanes import when
 from jaxkde._linalg import diagonal, dot
 from jaxkde._sums import lattice, tiles
+from jaxkde._sums.hashing import shared_weight
+from jaxkde._sums.interface import Rows
 from jaxkde._sums.rows import anchor, extent, over_rows
 
 MOST_DIMENSIONS = 3
@@ -37,10 +39,10 @@ DESIGNS = {1: Design(2**16, 16, 4), 2: Design(768, 4, 2.4), 3: Design(128, 2.6, 
 
 
 class Spectrum(NamedTuple):
-    """The rows' periodogram. Its sums hold for any factor that it `resolves`."""
+    """The rows' periodogram, which is the FFT engine's `View`."""
 
-    power: Array  # The part of |Σ w exp(iω·x)|² from i ≠ j, over the frequencies of an `rfftn`,
-    own: Array  # and the part from i = j.
+    power: Array  # The part of |Σ w exp(iω·x)|² from distinct pairs, at an `rfftn`'s frequencies,
+    own: Array  # and the part from own pairs.
     frame: Array  # A cell's edges, as a factor.
     centre: Array  # The factor that the lattice was laid out for.
     wrapped: Array  # The mass that lies beyond one period.
@@ -54,14 +56,17 @@ class Spectrum(NamedTuple):
         terms = kernel * (self.own * kernel + self.power * (kernel - beta))
         return (4 * math.pi) ** (len(factor) / 2) * self._integrate(terms), diagonal(self.frame)
 
+    def affinity(self, factor: Array) -> Array:
+        return self._integrate(self.power * self._gaussian(factor)[0])
+
     def laplacian_cubed(self, factor: Array) -> Array:
-        terms, _, radius = self._gaussian(factor)
-        return -self._integrate(terms * radius**3)
+        kernel, _, radius = self._gaussian(factor)
+        return -self._integrate((self.power + self.own) * kernel * radius**3)
 
     def curvature(self, factor: Array, entries: tuple[np.ndarray, np.ndarray]) -> Array:
-        terms, omega, _ = self._gaussian(factor)
+        kernel, omega, _ = self._gaussian(factor)
         features = jnp.stack([omega[a] * omega[b] for a, b in zip(*entries, strict=True)])
-        weighted = features * (terms * self._measure())[None]
+        weighted = features * ((self.power + self.own) * kernel * self._measure())[None]
         return dot(weighted.reshape(len(features), -1), features.reshape(len(features), -1).T)
 
     def gradient_noise(self, factor: Array) -> float:
@@ -77,10 +82,10 @@ class Spectrum(NamedTuple):
         return shape, omega, jax.tree.reduce(jnp.add, [o**2 for o in omega])
 
     def _gaussian(self, factor: Array) -> tuple[Array, list[Array], Array]:
-        """The transform of Σᵢⱼ wᵢwⱼ exp(−|u|²/2), with Mᵀω and |Mᵀω|²."""
+        """The transform of exp(−|u|²/2), with Mᵀω and |Mᵀω|²."""
         shape, omega, radius = self._whitened(factor)
         volume = jnp.exp(log_det(math.sqrt(2 * math.pi) * shape))
-        return volume * (self.power + self.own) * jnp.exp(-radius / 2), omega, radius
+        return volume * jnp.exp(-radius / 2), omega, radius
 
     def _measure(self) -> np.ndarray:
         d = self.power.ndim
@@ -93,15 +98,12 @@ class Spectrum(NamedTuple):
 
 
 class Binned(NamedTuple):
-    """The rows, to be binned afresh for each bandwidth. See `Pairs` for what each sum means."""
+    """The FFT `Engine`. Each bounded column must be uncorrelated with the rest in H."""
 
-    columns: Array  # (d, n)
-    weights: Array  # (n,)
-    bounds: Bounds | None  # Each bounded column must be uncorrelated with the rest in H.
+    rows: Rows
 
     def near(self, factor: Array, attempt: Array | int = 0) -> Spectrum:
-        """The spectrum for bandwidths like this one. Each attempt has a different period."""
-        x, w, bounds = self
+        x, w, bounds, own = self.rows[:4]
         d, size = len(x), DESIGNS[len(x)].size
         centre, attempt = stop_gradient(as_matrix(factor)), jnp.asarray(attempt, factor.dtype)
         stretch = 1.2 ** (attempt * 0.618034 % 1)  # The golden ratio spreads the attempts out.
@@ -123,7 +125,7 @@ class Binned(NamedTuple):
 
         shared = frame, origin, whiten(frame, mean - origin), half
         table, wrapped = over_rows(chunk, x, w, shared, 2 * size**d)
-        mass, own = lattice.gather_table(table, d, size, _ORDER), (w**2).sum()
+        mass = lattice.gather_table(table, d, size, _ORDER)
         omega = lattice.frequencies(d, size, x.dtype)
         for k in bounds.columns if bounds else ():
             mass, echo = _reflect(mass, k, omega[k], mirrored[k])
@@ -160,11 +162,8 @@ class Binned(NamedTuple):
         )
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, levels)[0][0], scale
 
-    def laplacian_cubed(self, factor: Array) -> Array:
-        return self.near(factor).laplacian_cubed(factor)
-
-    def curvature(self, factor: Array, entries: tuple[np.ndarray, np.ndarray]) -> Array:
-        return self.near(factor).curvature(factor, entries)
+    def labelled_weight(self) -> Array:
+        return shared_weight(self.rows.numbers, self.rows.weights)
 
 
 def _fit_between(

@@ -13,11 +13,12 @@ from jaxkde._bandwidth import as_matrix, covariance, is_valid, to_factor
 from jaxkde._linalg import cholesky, dot
 from jaxkde._mixture import Mixture
 from jaxkde._sample import Sample, clean, is_sound
-from jaxkde._selection.least_squares import CrossValidation
-from jaxkde._selection.risk import least_risk
+from jaxkde._selection.cross_validation import CrossValidation
+from jaxkde._selection.criteria.risk import least_risk
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.engines import engine
+from jaxkde._sums.interface import Rows
 from jaxkde._sums.rows import over_rows
 
 
@@ -86,7 +87,8 @@ def ise(sample: Sample, offset: Array, parts: Components, bandwidth: Array, *, f
     """∫f̂² − 2∫f̂f + ∫f², where the rows' origin is `offset` from the means'."""
     mixture, _, factor, spoil = _ready(parts, bandwidth=bandwidth, ok=is_sound(sample, 1))
     x, w, _ = clean(sample, spoil == 1, jnp.result_type(spoil, sample.rows))
-    square = CrossValidation(engine(x, w, None, fft=fft), jnp.zeros_like(w[0]), w[0]).value(factor)
+    sums = engine(Rows.of(x, w, None), fft=fft)
+    square = CrossValidation(jnp.zeros_like(w[0]), sums.rows.own).value(sums, factor)
     smoothed = mixture._replace(means=mixture.means - offset[None]).smoothed(factor)
     cross = over_rows(lambda x, w, smoothed: dot(smoothed.pdf(x), w), x, w, smoothed)
     return square - 2 * cross + mixture.roughness()

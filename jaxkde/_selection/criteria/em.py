@@ -14,7 +14,8 @@ from jaxkde._bandwidth import covariance, whiten
 from jaxkde._lanes import choose, when
 from jaxkde._linalg import cholesky, dot
 from jaxkde._mixture import Mixture
-from jaxkde._selection.scales import Scales, normal_ratio
+from jaxkde._selection.problem import Problem
+from jaxkde._selection.reference import normal_ratio
 from jaxkde._sums.rows import over_rows
 
 _MOST_COMPONENTS = 8
@@ -37,9 +38,10 @@ class _Growth(NamedTuple):
     rejected: Array
 
 
-def fit_mixture(x: Array, w: Array, scales: Scales) -> Mixture:
-    """The mixture, for the rows sphered by `scales.root`. Unused components weigh 0."""
-    rows, d = _sphered(x, w, scales), len(x)
+def fit_mixture(problem: Problem) -> Mixture:
+    """The mixture, for the rows sphered by `problem.root`. Unused components weigh 0."""
+    rows = _sphered(problem)
+    d, w = len(rows.z), rows.w
     least_rows = 2 * (d + 2)  # To a component. With fewer, they would shrink onto single rows.
 
     def grow(state: _Growth, slot: Array) -> _Growth:
@@ -66,12 +68,13 @@ def fit_mixture(x: Array, w: Array, scales: Scales) -> Mixture:
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, slots)[0].best
 
 
-def _sphered(x: Array, w: Array, scales: Scales) -> _Rows:
-    z = whiten(scales.root, x - scales.centre[:, None])
+def _sphered(problem: Problem) -> _Rows:
+    x, w = problem.sums.rows[:2]
+    z = whiten(problem.root, x - problem.centre[:, None])
     near = (jnp.abs(z) < _OUTLIER).all(0)
     w = jnp.where(near, w, 0)
-    floor = covariance(whiten(scales.root, jnp.diag(scales.floor)))
-    return _Rows(jnp.where(near[None], z, 0), w / w.sum(), scales.n * w.sum(), floor)
+    floor = covariance(whiten(problem.root, jnp.diag(problem.limits.narrowest)))
+    return _Rows(jnp.where(near[None], z, 0), w / w.sum(), problem.n * w.sum(), floor)
 
 
 def _shares(z: Array, w: Array, mixture: Mixture) -> tuple[Array, Array]:

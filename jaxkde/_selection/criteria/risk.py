@@ -10,7 +10,7 @@ from jaxkde._bandwidth import log_roughness, whiten
 from jaxkde._linalg import cholesky, dot, inverse
 from jaxkde._mixture import Mixture
 from jaxkde._selection.descent import Method, local_minimum
-from jaxkde._selection.scales import normal_ratio
+from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.structure import Structure
 
 _TRIALS = 192

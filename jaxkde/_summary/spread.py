@@ -1,31 +1,29 @@
-"""How wide the data are, and how coarsely they were recorded.
+"""How wide the data are, whatever their outliers.
 
 Nothing here sorts or gathers the rows: each statistic is a few reductions over them, so it is
 linear in n, does not depend on their order, and works on sharded data.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._bandwidth import whiten
-from jaxkde._linalg import cholesky, diagonal, divide, dot
+from jaxkde._linalg import cholesky, diagonal, divide, dot, sqrt
 from jaxkde._sums.order import quantiles
 from jaxkde._sums.rows import extent, over_rows
 
 # Just inside the quartiles, so that equal weights do not balance exactly on a step of the ECDF.
 _LOWER_QUARTILE = 0.25 + 3e-5
 _OUTLIER_IQRS = 5.0
-# Values this close, in standard deviations, are one value that arithmetic has blurred.
-_TIE = 1e-6
 
 
-def robust_root(x: Array, w: Array, *, full: bool) -> tuple[Array, Array]:
+def robust_root(x: Array, w: Array, own: Array, *, full: bool) -> tuple[Array, Array]:
     """A centre, and a lower-triangular root of the covariance S with outliers pulled in to 5 IQRs.
 
     Each outlier moves along its own ray, which keeps any linear relation between the columns.
-    Unless `full`, the root is diagonal. A constant column gives a row of zeros.
+    Unless `full`, the root is diagonal. A constant column gives a row of zeros. `own` is
+    one over the effective sample size.
     """
     low, high = quantiles(x, w, jnp.array([_LOWER_QUARTILE, 1 - _LOWER_QUARTILE], x.dtype))
     centre, (least, most) = low / 2 + high / 2, extent(x, w)
@@ -46,11 +44,11 @@ def robust_root(x: Array, w: Array, *, full: bool) -> tuple[Array, Array]:
         return dot(z * w[None], z.T) if full else jnp.diag(dot(z**2, w))
 
     def covariance_in(frame: Array) -> Array:
-        return over_rows(second_moment, x, w, (centre, unit, mean, frame)) / (1 - (w**2).sum())
+        return over_rows(second_moment, x, w, (centre, unit, mean, frame)) / (1 - own)
 
     mean = jnp.divide(*over_rows(first_moment, x, w, (centre, unit)))
     gram = covariance_in(jnp.ones_like(unit))
-    sd = jnp.sqrt(diagonal(gram))
+    sd = sqrt(diagonal(gram))
     if not full:
         return centre, jnp.diag(unit * sd)
     # One Cholesky factorisation cannot see a correlation within eps of 1. A second one can, on
@@ -60,33 +58,3 @@ def robust_root(x: Array, w: Array, *, full: bool) -> tuple[Array, Array]:
     gram = covariance_in(rough)
     fine = cholesky(gram + identity * (4 * eps * gram + eps**2))
     return centre, jnp.where(sd > 0, unit, 0)[:, None] * dot(rough, fine)
-
-
-def rounding_step(x: Array, w: Array, sd: Array) -> Array:
-    """For each column, the lower decile of the gaps between its values; 0 unless it has ties."""
-    # Not vmap, which would hold index arrays for every column at once.
-    return jax.lax.map(
-        lambda column: _rounding_step(column[0], w, column[1]), (x, stop_gradient(sd) * _TIE)
-    )
-
-
-def _rounding_step(x: Array, w: Array, tie: Array) -> Array:
-    # A hash table that keeps the least and greatest value in each slot holds nearly every
-    # distinct value of a column that has few. If it has many, the step is too small to matter.
-    bits = min(12, (len(x) - 1).bit_length() + 1)
-    code = jax.lax.bitcast_convert_type(jnp.round(x / tie).astype(jnp.float32) + 0.5, jnp.uint32)
-    code = (code ^ (code >> 15)) * jnp.uint32(0x9E3779B1)
-    slot = jnp.where(w > 0, code >> (32 - bits), 2**bits)  # Out of range: dropped.
-    empty = jnp.full(2**bits, jnp.inf, x.dtype)
-    low, high = empty.at[slot].min(x), (-empty).at[slot].max(x)
-    count = jnp.zeros(2**bits, jnp.int32).at[slot].add(1)
-    # A stray tie is only two floats colliding.
-    tied = ((count > 1) & (high - low <= tie)).sum() > 0.01 * (count > 0).sum()
-
-    values = jnp.sort(jnp.concatenate([low, jnp.where(count > 0, high, jnp.inf)]))
-    gaps = jnp.where(values[1:] < jnp.inf, jnp.diff(values), 0)
-    wide = gaps > tie
-    # Tiny gaps that add up to a distance are a dense cluster, not copies of one value.
-    dense = jnp.where(wide, 0, gaps).sum() > 4 * tie * (wide.sum() + 1)
-    decile = jnp.sort(jnp.where(wide, gaps, jnp.inf))[wide.sum() // 10]
-    return jnp.where(tied & ~dense & wide.any(), decile, 0)

@@ -1,0 +1,113 @@
+"""The anchor: the covariance of the data as a kernel sees it, from pairs of nearby rows.
+
+For normal data it is their covariance. For distant clusters it is the covariance within them.
+
+Weight each difference between rows by a Gaussian pilot of covariance K, and let E be their
+covariance in the pilot's units. Normal rows of covariance Σ give E = (I + K/2Σ)⁻¹, which is solved
+for Σ. That sets the next pilot, and so on until the pilot stops moving.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._bandwidth import deviations, is_close, is_wider, log_det, whiten
+from jaxkde._lanes import repeat, when
+from jaxkde._linalg import cholesky, diagonal, dot
+from jaxkde._selection.limits import add_floor
+from jaxkde._selection.problem import Problem
+from jaxkde._selection.reference import normal_ratio
+from jaxkde._selection.structure import Structure
+from jaxkde._sums.interface import Engine
+
+# The pilot is this many normal references wide. At 2 it misses clusters in ten dimensions.
+_PILOT = 1.5
+# But it is wide enough to give a normal row this many times √n effective neighbours. With fewer,
+# it would flatten onto a few pairs.
+_NEIGHBOURS = 1.5
+# The pilot has settled once it moves by less than this factor. Clusters take about five turns.
+_SETTLED, _MOST_TURNS = 1.1, 12
+# A pilot this many times wider takes in most of a group, in any dimension. Clusters hold √n rows.
+_SPAN = 3
+# Keeps Σ definite in a column that is constant within the pilot, and finite in one that is flat.
+_RIDGE = 1e-5
+
+
+class _State(NamedTuple):
+    root: Array
+    pilot: Array
+    moving: Array
+
+
+def anchor(problem: Problem, structure: Structure) -> Array:
+    """A root of the anchor, within the structure. Its derivative is that of the turns taken."""
+    d, n, limits = structure.d, problem.n, problem.limits
+    # For normal rows and K = (2/a)Σ, a share ((1 + 2a) / (1 + a)²)^(d/2) of the pairs is effective.
+    share = jnp.minimum(_NEIGHBOURS / jnp.sqrt(n), 0.9) ** (2 / d)
+    a = jnp.minimum(
+        (1 - share + jnp.sqrt(1 - share)) / share, 2 / (_PILOT * normal_ratio(n, d)) ** 2
+    )
+
+    def pilot_for(root: Array) -> Array:
+        # A pilot as wide as the rounding step does not see the lattice.
+        pilot = jnp.sqrt(2 / a) * root
+        return pilot if limits.floor is None else add_floor(pilot, 2 * limits.floor, structure)
+
+    def turn(state: _State) -> _State:
+        root = _covariance_within(problem.sums, state.pilot, a, structure)
+        usable = jnp.isfinite(root).all()
+        root = jnp.where(usable, root, state.root)
+        root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
+        pilot = pilot_for(root)
+        settled = is_close(pilot, state.pilot, _SETTLED)
+        return _State(root, pilot, usable & ~settled)
+
+    start = _State(problem.root, pilot_for(problem.root), jnp.array(True))
+    end = repeat(turn, start, lambda state: state.moving, _MOST_TURNS)
+    root, pilot = end.root, end.pilot
+
+    def holds_clusters() -> Array:
+        sums, wide = stop_gradient((problem.sums, _SPAN * pilot))
+        return n * sums.near(wide).affinity(wide) >= jnp.sqrt(n)
+
+    # Near copies draw the anchor into their groups, and rows that lie exactly on a plane into that.
+    shrunk = ~is_wider(_SPAN * pilot, start.pilot)
+    flat = (diagonal(pilot) < 3 * jnp.finfo(root.dtype).eps ** 0.5 * deviations(pilot)).any()
+    return jnp.where(when(shrunk, holds_clusters, jnp.array(True)) & ~flat, root, problem.root)
+
+
+def _covariance_within(sums: Engine, pilot: Array, a: Array, structure: Structure) -> Array:
+    """A root of Σ from one pilot, for which normal rows would have K = (2/a)Σ. NaN if it fails."""
+    d, n, view = structure.d, 1 / sums.rows.own, sums.near(pilot)
+    identity = jnp.eye(d, dtype=pilot.dtype)
+    # The slope of Σ wᵢwⱼ exp(−|u|²/2) in the pilot is the same sum of uuᵀ.
+    weight, slope = jax.value_and_grad(lambda step: view.affinity(structure.move(pilot, step)))(
+        jnp.zeros(structure.size, pilot.dtype)
+    )
+    reaches = weight > 0
+    neighbours, normal_neighbours = n * jnp.where(reaches, weight, 1), (n - 1) * (1 + a) ** (-d / 2)
+    spread = structure.symmetric(slope) * n / neighbours
+
+    # Σ ∝ E(I − E)⁻¹. Counting own pairs in the second E keeps I − E definite.
+    gap = (1 + _RIDGE) * identity - spread * neighbours / (neighbours + 1)
+    gap_root, definite = _root_if_definite(gap)
+    undo = whiten(gap_root, identity)
+    normal_spread = a / (1 + a)
+    normal_gap = 1 - normal_spread * normal_neighbours / (normal_neighbours + 1)
+    ratio = dot(spread, dot(undo.T, undo)) * normal_gap / normal_spread
+    change, positive = _root_if_definite(ratio + _RIDGE * identity)
+
+    # Shrinking to where rows have under √n neighbours would resolve single rows and their copies.
+    fewest = jnp.minimum(normal_neighbours, jnp.sqrt(n)) / 2
+    change *= jnp.exp(jnp.maximum(jnp.log(fewest / neighbours) - log_det(change), 0) / d)
+    root = jnp.sqrt(a / 2) * dot(pilot, change)
+    return jnp.where(reaches & definite & positive, root, jnp.nan)
+
+
+def _root_if_definite(matrix: Array) -> tuple[Array, Array]:
+    """The Cholesky factor, or I, so that a failure leaves no NaN in a derivative; and which."""
+    definite = cholesky(stop_gradient(matrix))[-1, -1] > 0
+    return cholesky(jnp.where(definite, matrix, jnp.eye(len(matrix), dtype=matrix.dtype))), definite

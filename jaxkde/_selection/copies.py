@@ -1,0 +1,126 @@
+"""Copies of rows, as in a resample, a Metropolis chain or repeat readings of a site.
+
+Cross-validation lets a row's copies predict it, and so favours a kernel of no width. The cure is
+to count the pairs within a group of copies as own pairs. Rounding ties rows too, but those are
+distinct. The two are told apart by the *nugget*, as geostatistics calls it: the weight of the
+pairs at distance 0, beyond what the pairs a little further apart would lead one to expect.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._bandwidth import log_det, whiten
+from jaxkde._lanes import choose, when
+from jaxkde._linalg import triangular_root
+from jaxkde._summary.ties import Rounding
+from jaxkde._sums import tiles
+from jaxkde._sums.cross import label_neighbourhoods
+from jaxkde._sums.engines import engine
+from jaxkde._sums.hashing import label_rows
+from jaxkde._sums.interface import Engine, Rows
+from jaxkde._sums.rows import anchor
+
+# Smoothing changes a smooth density by a series in the kernel's variance. This combination of
+# three variances cancels the first two terms, and leaves what is concentrated at a point.
+_VARIANCES, _CONTRAST = np.array([1.0, 2.0, 4.0]), np.array([2.0, -3.0, 1.0])
+# The FFT engine weighs ties by a sketch whose noise is 0.3% of the own pairs' weight.
+_SKETCH_NOISE = 0.02
+# A nugget within this share of the tied pairs' weight accounts for them all.
+_ACCOUNTED = 0.2
+# A nugget under this share of the own pairs' weight may be noise.
+_NEGLIGIBLE = 0.25
+# The same test on a lattice allows for more noise, and asks for this many groups of copies.
+_ROUGHLY_LEVEL, _FEWEST_GROUPS = 2.5, 20
+# A lattice is coarse with fewer steps than this to a standard deviation.
+_COARSE = 7
+# Groups of near copies are looked for below a bandwidth this many times finer than the spread calls
+# for. Any closer to that, and they could not be told from the density's own features.
+_FINE = 8
+# Beyond isolated groups the nugget stays level when the kernel doubles. Along a curve it doubles.
+_LEVEL = 1.4
+# Groups of m rows are near copies only if they are this many times m finer than the spread.
+# Coarser ones are narrow peaks of the density.
+_FINER_PER_ROW = 3
+
+
+def merge_copies(
+    rows: Rows, rounding: Rounding, sd: Array, least: Array, radius: Array | None, *, fft: bool
+) -> tuple[Rows, Array]:
+    """The rows with copies as own pairs, and whether rounding explains most of their ties.
+
+    Rows are copies if they are equal; or, if the factor `radius` is not 0, about that close.
+    `sd` and `least` are each column's spread, and the narrowest kernel that its dtype resolves.
+    """
+    step = jnp.maximum(rounding.step, least)
+    x, w = rows.columns, rows.weights
+    labels, kernel, near = label_rows(x), jnp.diag(step), jnp.array(False)
+    kernel = jnp.where(kernel > 0, kernel, jnp.diag(step.max() * (step == 0)))
+    if radius is not None:
+        near = radius[0, 0] > 0
+        kernel = triangular_root(jnp.concatenate([kernel, radius], 1))
+    if radius is not None and not fft:
+        u = stop_gradient(whiten(2 * kernel, x - anchor(x, w)))
+        fixed = jnp.clip(u, -tiles.FAR, tiles.FAR), stop_gradient(w)
+        labels = when(near, lambda: label_neighbourhoods(*fixed), labels)
+
+    tied = engine(rows._replace(labels=labels), fft=fft).labelled_weight() - rows.own
+    # A single pair of copies can outweigh all the others in many dimensions.
+    noise = _SKETCH_NOISE if fft else 16 * jnp.finfo(w.dtype).eps
+    tied = jnp.where(tied > noise * rows.own, tied, 0)
+    none = jnp.zeros(2, w.dtype)
+    excess, wide = when(near | (tied > 0), lambda: nuggets(engine(rows, fft=fft), kernel), none)
+    accounted = (tied > 0) & (
+        jnp.abs(jnp.where(near, excess, jnp.minimum(excess, tied)) - tied) < _ACCOUNTED * tied
+    )
+    # On a lattice, narrow peaks of the density pass for a nugget. But theirs changes with the
+    # kernel, or comes from a few places, or is a small part of the ties on a coarse lattice.
+    level = (wide < _ROUGHLY_LEVEL * excess) & (excess < _ROUGHLY_LEVEL * wide)
+    credible = level & (excess < 1 / _FEWEST_GROUPS) & (accounted | (_COARSE * step < sd).any())
+    genuine = near | ~rounding.regular.all() | credible
+    excess = jnp.where(genuine, jnp.where(near, excess, jnp.minimum(excess, tied)), 0)
+
+    # Skipping pairs by label is exact, where taking their weight away again would cancel.
+    by_label = genuine & accounted
+    excess = jnp.where(excess > _NEGLIGIBLE * rows.own, excess, 0)
+    merged = choose(
+        by_label,
+        (rows.own + tied, jnp.zeros_like(tied), labels),
+        (rows.own + excess, rows.ties - excess, rows.numbers),
+    )
+    return Rows(x, w, rows.bounds, *merged), ~by_label & (2 * excess <= tied)
+
+
+def nuggets(sums: Engine, kernel: Array) -> Array:
+    """The nugget among distinct pairs, as seen by this kernel, and by one twice as wide."""
+    d, view = len(kernel), sums.near(kernel)
+    variances = (2.0 ** np.arange(5)).astype(kernel.dtype)
+    weights = jax.lax.map(lambda variance: view.affinity(jnp.sqrt(variance) * kernel), variances)
+    contrast = (_CONTRAST * _VARIANCES ** (-d / 2)).astype(kernel.dtype)
+    return (jnp.stack([weights[:3], weights[2:]]) * contrast[None]).sum(1) / contrast.sum()
+
+
+def fineness(factor: Array, oversmoothed: Array) -> Array:
+    """How many times narrower than the oversmoothed bandwidth, on average over directions."""
+    return jnp.exp((log_det(oversmoothed) - log_det(factor)) / len(factor))
+
+
+def may_resolve_groups(factor: Array, oversmoothed: Array) -> Array:
+    return fineness(factor, oversmoothed) > _FINE
+
+
+def near_copy_radius(sums: Engine, factor: Array, oversmoothed: Array) -> Array:
+    """A factor that spans the groups of near copies that `factor` resolves; or 0, if it does not.
+
+    Groups of √n rows or more are clusters, each with a density of its own.
+    """
+    # The bandwidth is about the groups' own deviation, and their rows are about √(2d) of it apart.
+    radius, n = (2 + 2 * math.sqrt(len(factor))) * factor, 1 / sums.rows.own
+    narrow, wide = n * nuggets(sums, radius)
+    largest = jnp.minimum(jnp.sqrt(n), fineness(factor, oversmoothed) / _FINER_PER_ROW)
+    groups = (wide < _LEVEL * narrow) & (narrow > 0) & (1 + wide < largest)
+    return jnp.where(groups, radius, 0)

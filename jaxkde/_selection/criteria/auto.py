@@ -1,0 +1,77 @@
+"""The default criterion: LSCV, steadied against its own noise.
+
+    J(H) = loss(LSCV(H) + SE(H)) + b·D(H)
+
+SE is LSCV's standard error, so a gain that rests on a few pairs counts for little. D is how far the
+shape of H is from the anchor's, so a kernel becomes a needle only on strong evidence. The loss
+grows as n^(4/(d+4)), so both fade beside it, and the minimum tends to LSCV's.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._bandwidth import log_det, whiten
+from jaxkde._linalg import diagonal
+from jaxkde._selection.anchor import anchor
+from jaxkde._selection.cross_validation import CrossValidation
+from jaxkde._selection.driver import Criterion
+from jaxkde._selection.limits import add_floor
+from jaxkde._selection.plan import Plan
+from jaxkde._selection.problem import Problem
+from jaxkde._selection.reference import oversmoothed_ratio
+from jaxkde._selection.structure import Structure
+from jaxkde._sums.engines import engine
+from jaxkde._sums.interface import View
+
+# b. At 1, kernels still collapse in ten dimensions. From 5 to 10, the error changes by under 1%.
+_STIFFNESS = 5.0
+
+
+class _Args(NamedTuple):
+    lscv: CrossValidation
+    anchored: Array  # The oversmoothed factor for the anchor, above the floor.
+    spread: Array  # (d,)
+
+
+def build(problem: Problem, plan: Plan) -> Criterion:
+    structure, floor = plan.structure, problem.limits.floor
+    assert floor is not None
+    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
+    root = problem.root if structure.size == 1 else anchor(problem, structure)
+    anchored = add_floor(oversmoothed_ratio(problem.n, structure.d) * root, floor, structure)
+
+    def value(factor: Array) -> Array:
+        return CrossValidation.of(problem.given).value(engine(problem.given, fft=plan.fft), factor)
+
+    # Two rows that are each spread evenly over a step δ differ by a variance of δ²/6 more.
+    args = _Args(CrossValidation.of(problem.sums.rows), anchored, problem.step / math.sqrt(6))
+    loss = functools.partial(_loss, structure)
+    return Criterion(loss, args, anchored, value, flat=None, uses_view=True)
+
+
+def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple[Array, Array]:
+    (lscv, anchored, spread), d = args, len(factor)
+    # Distinct pairs are spread over the rounding, so that they do not reward a kernel that
+    # resolves the lattice. A row's own pair is not.
+    wider = add_floor(factor, spread, structure.unrestricted)
+    criterion = lscv.scaled(view, wider)
+    variance = lscv.variance(factor, criterion)
+    criterion = criterion._replace(
+        size=criterion.size + (variance - lscv.variance(wider, criterion))
+    )
+    # For pair terms t = φ_2H − 2φ_H, SE² = 2 ∫t² ∫f² / n². Here ∫t² = c·nV, and ∫f² is about
+    # V times the number of rows that share a kernel.
+    c = 2 ** (-d / 2) - 4 * (2 / 3) ** (d / 2) + 4
+    sharing = 1 + jnp.maximum(1 - criterion.size / variance, 0)
+    error = variance * jnp.sqrt(2 * c * sharing * lscv.own)
+    loss = lscv.loss(criterion._replace(size=criterion.size + error), diagonal(anchored))
+    return loss + _STIFFNESS * _distortion(whiten(anchored, factor)), criterion.value
+
+
+def _distortion(shape: Array) -> Array:
+    """D = d log(tr S / d) − log det S, for S = shape·shapeᵀ. It is 0 where S is a multiple of I."""
+    return len(shape) * jnp.log((shape**2).sum() / len(shape)) - 2 * log_det(shape)

@@ -1,0 +1,1 @@
+"""What the rows show before any kernel is placed on them: their spread, and their ties."""

@@ -1,0 +1,95 @@
+"""Why values in a column are tied: rounding, or an atom.
+
+An atom is one value that holds far more rows than those beside it, such as exact zeros, a
+detection limit or a no-data code.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._summary.tally import Tally
+
+# An atom holds this many times the rows of either neighbour. Smooth counts step by far less.
+_SPIKE = 5
+# A heap is a value of a coarser rounding that only some rows have, as in ages that end in 0 or 5.
+# It holds this many times the rows of either neighbour, and this many Poisson errors more.
+_HEAP, _HEAP_ERRORS = 1.5, 2.5
+# So many spikes in one column are heaps, and not atoms.
+_FEWEST_HEAPS = 5
+# A column with fewer other values is discrete, and its commonest value is one of its levels.
+_FEWEST_OTHERS = 10
+# A column is tied if a typical row's value occurs this often. Floats collide more rarely.
+_TIED = 1.02
+# Gaps that agree this well are one step, as are seconds written in minutes to three places.
+_SAME_STEP = 0.1
+
+
+class Rounding(NamedTuple):
+    step: Array  # (d,): the typical gap between tied values, or 0 for a column without ties.
+    regular: Array  # (d,): whether the values lie on a lattice with that step.
+
+
+def find_atoms(tally: Tally) -> Array:
+    """Each column's atoms, largest first, as a (d, k) array filled out with inf."""
+
+    def one(values: Array, counts: Array) -> Array:
+        spike = counts > _SPIKE * _larger_neighbour(counts)
+        # The other counts' scatter is n for independent rows, and more for a resample or a chain.
+        # A spike matters to the bandwidth once its square exceeds that.
+        scatter = (jnp.diff(jnp.where(spike, 0, counts)) ** 2).sum() / 2
+        atom = spike & (counts**2 > jnp.maximum(scatter, counts.sum()))
+        atom &= (atom.sum() < _FEWEST_HEAPS) & ((counts > 0).sum() - atom.sum() >= _FEWEST_OTHERS)
+        sizes, places = jax.lax.top_k(
+            jnp.where(atom, counts, 0), min(_FEWEST_HEAPS - 1, len(counts))
+        )
+        return jnp.where(sizes > 0, values[places], jnp.inf)
+
+    return jax.vmap(one)(*tally)
+
+
+def on_atoms(x: Array, atoms: Array) -> Array:
+    """For each entry of the columns (d, n), whether it is one of its column's atoms."""
+    return jax.tree.reduce(jnp.logical_or, [x == atom[:, None] for atom in atoms.T])
+
+
+def find_rounding(tally: Tally, atoms: Array, sd: Array) -> Rounding:
+    """The lower quartile of the gaps between each column's commoner values.
+
+    Rare values are passed over, so that a few finely recorded rows do not hide a coarse step.
+    """
+    # Values this close are one value that arithmetic has blurred.
+    blur = max(8 * float(jnp.finfo(sd.dtype).eps), 5e-8) * stop_gradient(sd)
+    counts = jnp.where(on_atoms(tally.values, atoms), 0, tally.counts)
+    return jax.vmap(_rounding)(Tally(tally.values, counts), blur)
+
+
+def _larger_neighbour(counts: Array) -> Array:
+    padded = jnp.pad(counts, 1)
+    return jnp.maximum(padded[:-2], padded[2:])
+
+
+def _rounding(tally: Tally, blur: Array) -> Rounding:
+    gaps = jnp.diff(tally.values)
+    tiny, wide = jnp.where(gaps <= blur, gaps, 0).sum(), ((gaps > blur) & (gaps < jnp.inf)).sum()
+    # Tiny gaps that add up to several blurs between wide ones are a dense cluster instead.
+    values, counts = tally.merged(jnp.where(tiny > 4 * blur * (wide + 1), 0, blur))
+
+    typical = jnp.exp((counts * jnp.log(jnp.maximum(counts, 1))).sum() / counts.sum())
+    runner_up = jnp.where(jnp.arange(len(counts)) == counts.argmax(), 0, counts).max()
+    common = (counts > 0) & (counts >= jnp.minimum(typical / 2, runner_up))
+    beside = _larger_neighbour(counts)
+    heaps = (counts > _HEAP * beside) & (counts - beside > _HEAP_ERRORS * jnp.sqrt(counts))
+    common = jnp.where(heaps.sum() >= _FEWEST_HEAPS, heaps, common)
+    gaps = values[1:] - jax.lax.cummax(jnp.where(common, values, -jnp.inf))[:-1]
+    gaps = jnp.where(common[1:], gaps, jnp.inf)
+    number = (gaps < jnp.inf).sum()
+    quartile = jnp.sort(gaps)[jnp.maximum(number - 1, 0) // 4]
+    alike = jnp.abs(gaps - quartile) <= _SAME_STEP * quartile
+    tied = (typical > _TIED) & (number > 0)
+    step = jnp.where(alike, gaps, 0).sum() / alike.sum(dtype=gaps.dtype)
+    # Off a lattice, about one gap in twenty is so near the quartile.
+    return Rounding(jnp.where(tied, step, 0), tied & (4 * alike.sum() >= number))
