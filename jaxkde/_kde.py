@@ -125,7 +125,8 @@ class KDE:
     def hdr_levels(self, probs: ArrayLike) -> Array:
         """For each probability, the density level whose upper set holds that much of the truth.
 
-        It is the weighted 1 − p quantile of the rows' leave-one-out densities.
+        It is the weighted 1 − p quantile of the rows' leave-one-out densities. A row's copies are
+        left out with it, as far as rounding or an atom does not explain them.
         """
         model = self._single()
         check_two_rows(model.sample, "hdr_levels")

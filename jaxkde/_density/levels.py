@@ -1,4 +1,4 @@
-"""Highest-density regions, from the quantiles of the leave-one-out densities at the rows."""
+"""Highest-density regions, from the quantiles of the held-out log densities at the rows."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -6,12 +6,13 @@ from jax.lax import stop_gradient
 
 from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._density.grid import bulk, task_for
+from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import log_without_own
+from jaxkde._density.pdf import log_from_others
 from jaxkde._lanes import when
-from jaxkde._sample import mass_of_others
 from jaxkde._sums import nodes
 from jaxkde._sums.devices import compiled
+from jaxkde._sums.hashing import label_rows
 from jaxkde._sums.order import cumulative, quantiles
 from jaxkde._sums.spectrum import MOST_DIMENSIONS
 
@@ -21,27 +22,34 @@ _LATTICES = {1: 4096, 2: 384, 3: 64}  # As for grids of this size.
 
 
 def hdr_levels(probs: Array, model: Model) -> Array:
+    groups = find_groups(model)
     if len(model.sample.rows) <= _MOST_ROWS or model.d > MOST_DIMENSIONS:
-        return _exactly(probs, model)
-    levels, pending = _by_fft(probs, model)
-    return when(pending, lambda: _exactly(probs, model), levels)
+        return _exactly(probs, model, groups)
+    levels, pending = _by_fft(probs, model, groups)
+    return when(pending, lambda: _exactly(probs, model, groups), levels)
 
 
 @compiled()
-def _exactly(probs: Array, model: Model) -> Array:
+def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
     ready = model.ready(least_rows=2)
-    chosen, w = None, ready.w
-    if len(w) > _MOST_ROWS:  # Rows at even steps of the cumulative weight stand in for them all.
+    chosen: Array | slice = slice(None)
+    w = ready.w
+    labels = jnp.arange(len(w)) if groups is None else groups.labels
+    if len(w) > _MOST_ROWS:
+        # Rows at even steps of the cumulative weight stand in for them all. They are taken in the
+        # order of their hashes, which no pattern in the user's order can follow.
+        order = jnp.argsort(label_rows(ready.x))
         steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
-        chosen = jnp.searchsorted(cumulative(stop_gradient(w)), steps).astype(int)
+        chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
         w = jnp.full_like(steps, 1 / _MOST_ROWS)
-    return _levels(probs, jnp.exp(log_without_own(chosen, model, ready)), w, ready.ok)
+    others = log_from_others(ready.x[:, chosen], (labels[chosen], labels), model, ready)
+    return _levels(probs, log_held_out(others, chosen, groups, model, ready), w, ready.ok)
 
 
 @compiled()
-def _by_fft(probs: Array, model: Model) -> tuple[Array, Array]:
+def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, Array]:
     """The levels, and whether the lattice could not give them."""
-    x, w, _, _, ok = model.ready(least_rows=2)
+    x, w, _, _, ok = ready = model.ready(least_rows=2)
     task = task_for(model, bulk(model), (_LATTICES[model.d],) * model.d)
     layout = nodes.lay_out(task, x.T, w)
     inside = ((x >= task.low[:, None]) & (x <= task.high[:, None])).all(0)
@@ -51,15 +59,19 @@ def _by_fft(probs: Array, model: Model) -> tuple[Array, Array]:
 
     def levels() -> Array:
         sums = nodes.convolve(task, x.T, w, layout, jnp.where(inside[None], x, task.low[:, None]))
-        own = w * model.kernel.height(jnp.zeros_like(w[0]), model.d) * task.scale
-        densities = jnp.where(inside, jnp.maximum(sums - own, 0) / mass_of_others(w), 0)
-        return _levels(probs, densities, w, ok)
+        others = sums - (w if groups is None else groups.weight) * jnp.exp(
+            log_own_height(model, ready)
+        )
+        some = inside & (others > 0)
+        logs = jnp.where(some, jnp.log(jnp.where(some, others, 1)), -jnp.inf)
+        return _levels(probs, log_held_out(logs, slice(None), groups, model, ready), w, ok)
 
     return when(usable, levels, jnp.zeros(probs.shape, w.dtype)), ~usable
 
 
-def _levels(probs: Array, densities: Array, w: Array, ok: Array) -> Array:
+def _levels(probs: Array, logs: Array, w: Array, ok: Array) -> Array:
     probs = probs * poison(ok & (probs >= 0) & (probs <= 1), w.dtype)
-    flat = probs.ravel()
-    levels = quantiles(densities[None], w, jnp.clip(stop_gradient(1 - flat), 1e-30, 1 - 1e-6))[:, 0]
-    return (jnp.where(flat == 1, 0, levels) + nan_where_missing(flat[None])).reshape(probs.shape)
+    flat, finite = probs.ravel(), jnp.where(logs == -jnp.inf, jnp.finfo(w.dtype).min, logs)
+    levels = quantiles(finite[None], w, jnp.clip(stop_gradient(1 - flat), 1e-30, 1 - 1e-6))[:, 0]
+    levels = jnp.where(flat == 1, 0, jnp.exp(levels))
+    return (levels + nan_where_missing(flat[None])).reshape(probs.shape)

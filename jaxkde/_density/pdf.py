@@ -42,21 +42,29 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
 def leave_one_out(model: Model) -> Array:
     """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), and 0 for an absent row."""
     ready = model.ready(least_rows=2)
-    return jnp.where(ready.w == 0, 0, log_without_own(None, model, ready))
+    return jnp.where(ready.w == 0, 0, log_without_own(model, ready))
 
 
-def log_without_own(chosen: Array | None, model: Model, ready: Ready) -> Array:
-    """The leave-one-out log density at the rows with these indices; by default, at all of them."""
-    x, others, own = ready.x, mass_of_others(ready.w), jnp.arange(len(ready.w))
-    if chosen is not None:
-        x, others, own = x[:, chosen], others[chosen], chosen
-    return _sum_at(x, own, model, ready, log=True) - jnp.log(others)
+def log_without_own(model: Model, ready: Ready) -> Array:
+    """The leave-one-out log density at each row."""
+    numbers = jnp.arange(len(ready.w))
+    return log_from_others(ready.x, (numbers, numbers), model, ready) - jnp.log(
+        mass_of_others(ready.w)
+    )
 
 
-def _sum_at(y: Array, own: Array | None, model: Model, ready: Ready, *, log: bool) -> Array:
+def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, ready: Ready) -> Array:
+    """log Σ wⱼ K_H(y − xⱼ), over the rows whose label is not the point's. Points' labels are first."""
+    return _sum_at(y, labels, model, ready, log=True)
+
+
+def _sum_at(
+    y: Array, labels: tuple[Array, Array] | None, model: Model, ready: Ready, *, log: bool
+) -> Array:
+    own, theirs = labels or (None, None)
     x, w, bounds, factor, _ = ready
     centre, walls = anchor(x, w), None if model.needs_images else bounds
-    rows = Places(*locate(x, centre, factor, walls), None if own is None else jnp.arange(len(w)))
+    rows = Places(*locate(x, centre, factor, walls), theirs)
     log_height = model.kernel.constants(model.d).log_height - log_det(factor)
 
     def places(y: Array) -> Places:

@@ -23,13 +23,16 @@ from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.interface import Engine
 
-# The pilot is this many normal references wide. At 2 it misses clusters in ten dimensions.
+# The pilot is this many normal references wide, or wider if it would rest on too few pairs.
 _PILOT = 1.5
-# But it is wide enough to give a normal row this many times √n effective neighbours. With fewer,
-# it would flatten onto a few pairs.
-_NEIGHBOURS = 1.5
-# The pilot has settled once it moves by less than this factor. Clusters take about five turns.
-_SETTLED, _MOST_TURNS = 1.1, 12
+# A steady pilot gives a normal row this many times √n effective neighbours, and each entry of a
+# full matrix this many effective pairs. With fewer, it flattens onto chance alignments of rows.
+_NEIGHBOURS, _PAIRS_PER_ENTRY, _MOST_PAIRS = 1.5, 60, 0.9
+# In many dimensions a steady pilot is too wide to see clusters. So the first few turns explore with
+# one of this many times √n neighbours, given enough rows to a column for clusters to have a shape.
+_EXPLORING_NEIGHBOURS, _EXPLORING_TURNS, _ROWS_PER_COLUMN = 0.5, 6, 6
+# The pilot has settled once it moves by less than this factor. Most data take two or three turns.
+_SETTLED, _MOST_TURNS = 1.1, 14
 # A pilot this many times wider takes in most of a group, in any dimension. Clusters hold √n rows.
 _SPAN = 3
 # Keeps Σ definite in a column that is constant within the pilot, and finite in one that is flat.
@@ -38,43 +41,51 @@ _RIDGE = 1e-5
 
 class _State(NamedTuple):
     root: Array
-    pilot: Array
+    turns: Array
+    exploring: Array
     moving: Array
 
 
 def anchor(problem: Problem, structure: Structure) -> Array:
     """A root of the anchor, within the structure. Its derivative is that of the turns taken."""
     d, n, limits = structure.d, problem.n, problem.limits
-    # For normal rows and K = (2/a)Σ, a share ((1 + 2a) / (1 + a)²)^(d/2) of the pairs is effective.
-    share = jnp.minimum(_NEIGHBOURS / jnp.sqrt(n), 0.9) ** (2 / d)
-    a = jnp.minimum(
-        (1 - share + jnp.sqrt(1 - share)) / share, 2 / (_PILOT * normal_ratio(n, d)) ** 2
-    )
 
-    def pilot_for(root: Array) -> Array:
+    def sharpness(share: Array) -> Array:
+        """The a in K = (2/a)Σ. Of normal rows' pairs, ((1 + 2a) / (1 + a)²)^(d/2) are effective."""
+        q = jnp.minimum(share, _MOST_PAIRS) ** (2 / d)
+        return jnp.minimum((1 - q + jnp.sqrt(1 - q)) / q, 2 / (_PILOT * normal_ratio(n, d)) ** 2)
+
+    def pilot_for(root: Array, a: Array) -> Array:
         # A pilot as wide as the rounding step does not see the lattice.
         pilot = jnp.sqrt(2 / a) * root
         return pilot if limits.floor is None else add_floor(pilot, 2 * limits.floor, structure)
 
+    needed = 2 * _PAIRS_PER_ENTRY * structure.size / n**2
+    steady = sharpness(jnp.maximum(_NEIGHBOURS / jnp.sqrt(n), needed))
+    sharp = sharpness(_EXPLORING_NEIGHBOURS / jnp.sqrt(n))
+
     def turn(state: _State) -> _State:
-        root = _covariance_within(problem.sums, state.pilot, a, structure)
+        a = jnp.where(state.exploring, sharp, steady)
+        pilot = pilot_for(state.root, a)
+        root = _covariance_within(problem.sums, pilot, a, structure)
         usable = jnp.isfinite(root).all()
         root = jnp.where(usable, root, state.root)
         root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
-        pilot = pilot_for(root)
-        settled = is_close(pilot, state.pilot, _SETTLED)
-        return _State(root, pilot, usable & ~settled)
+        moved, turns = ~is_close(pilot_for(root, a), pilot, _SETTLED), state.turns + 1
+        exploring = state.exploring & moved & (turns < _EXPLORING_TURNS)
+        return _State(root, turns, exploring, usable & (moved | state.exploring))
 
-    start = _State(problem.root, pilot_for(problem.root), jnp.array(True))
-    end = repeat(turn, start, lambda state: state.moving, _MOST_TURNS)
-    root, pilot = end.root, end.pilot
+    explore = (sharp > _SETTLED * steady) & (n >= _ROWS_PER_COLUMN * d - 0.5)
+    start = _State(problem.root, jnp.int32(0), explore, jnp.array(True))
+    root = repeat(turn, start, lambda state: state.moving, _MOST_TURNS).root
+    pilot = pilot_for(root, steady)
 
     def holds_clusters() -> Array:
         sums, wide = stop_gradient((problem.sums, _SPAN * pilot))
         return n * sums.near(wide).affinity(wide) >= jnp.sqrt(n)
 
     # Near copies draw the anchor into their groups, and rows that lie exactly on a plane into that.
-    shrunk = ~is_wider(_SPAN * pilot, start.pilot)
+    shrunk = ~is_wider(_SPAN * root, problem.root)
     flat = (diagonal(pilot) < 3 * jnp.finfo(root.dtype).eps ** 0.5 * deviations(pilot)).any()
     return jnp.where(when(shrunk, holds_clusters, jnp.array(True)) & ~flat, root, problem.root)
 

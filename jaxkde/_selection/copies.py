@@ -21,15 +21,13 @@ from jaxkde._summary.ties import Rounding
 from jaxkde._sums import tiles
 from jaxkde._sums.cross import label_neighbourhoods
 from jaxkde._sums.engines import engine
-from jaxkde._sums.hashing import label_rows
+from jaxkde._sums.hashing import SKETCH_NOISE, label_rows
 from jaxkde._sums.interface import Engine, Rows
 from jaxkde._sums.rows import anchor
 
 # Smoothing changes a smooth density by a series in the kernel's variance. This combination of
 # three variances cancels the first two terms, and leaves what is concentrated at a point.
 _VARIANCES, _CONTRAST = np.array([1.0, 2.0, 4.0]), np.array([2.0, -3.0, 1.0])
-# The FFT engine weighs ties by a sketch whose noise is 0.3% of the own pairs' weight.
-_SKETCH_NOISE = 0.02
 # A nugget within this share of the tied pairs' weight accounts for them all.
 _ACCOUNTED = 0.2
 # A nugget under this share of the own pairs' weight may be noise.
@@ -70,7 +68,7 @@ def merge_copies(
 
     tied = engine(rows._replace(labels=labels), fft=fft).labelled_weight() - rows.own
     # A single pair of copies can outweigh all the others in many dimensions.
-    noise = _SKETCH_NOISE if fft else 16 * jnp.finfo(w.dtype).eps
+    noise = SKETCH_NOISE if fft else 16 * jnp.finfo(w.dtype).eps
     tied = jnp.where(tied > noise * rows.own, tied, 0)
     none = jnp.zeros(2, w.dtype)
     excess, wide = when(near | (tied > 0), lambda: nuggets(engine(rows, fft=fft), kernel), none)

@@ -65,7 +65,7 @@ def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> 
     counts, eps = request.sample.counts, float(jnp.finfo(x.dtype).eps)
     rows = given = Rows.of(x, w, bounds, counts)
 
-    values = tally(x, jnp.where(w > 0, 1 if counts is None else counts, 0).astype(x.dtype))
+    values = tally(x, w, counts)
     atoms = find_atoms(values)
     hit = on_atoms(x, atoms)
     kept, left_out = jnp.where(hit.any(0), 0, w), jnp.array(False)

@@ -31,8 +31,9 @@ class Tally(NamedTuple):
         )
 
 
-def tally(x: Array, counts: Array) -> Tally:
-    """A `Tally` for each of the columns (d, n). A row's count is 0 if it is absent."""
+def tally(x: Array, w: Array, counts: Array | None) -> Tally:
+    """A `Tally` for each of the columns (d, n). The weights only say which rows are present."""
+    counts = jnp.where(w > 0, 1 if counts is None else counts, 0).astype(x.dtype)
     x, counts = jax.lax.stop_gradient((x, counts))
 
     def one(column: Array) -> Tally:

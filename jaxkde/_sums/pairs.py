@@ -16,7 +16,6 @@ from jaxkde._sums import devices, tiles
 from jaxkde._sums.interface import Rows
 from jaxkde._sums.rows import anchor
 
-
 # Up to this many numbers, visiting each pair twice costs less than compiling the loops.
 _ONE_TILE = 512**2
 

@@ -13,8 +13,8 @@ from jaxkde._bandwidth import as_matrix, covariance, is_valid, to_factor
 from jaxkde._linalg import cholesky, dot
 from jaxkde._mixture import Mixture
 from jaxkde._sample import Sample, clean, is_sound
-from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.criteria.risk import least_risk
+from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.engines import engine

@@ -27,8 +27,9 @@ from jaxkde._selection.structure import Structure
 from jaxkde._sums.engines import engine
 from jaxkde._sums.interface import View
 
-# b. At 1, kernels still collapse in ten dimensions. From 5 to 10, the error changes by under 1%.
-_STIFFNESS = 5.0
+# b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
+# close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. With twice as much, little changes.
+_STIFFNESS, _STIFFNESS_PER_PARAMETER = 5.0, 0.2
 
 
 class _Args(NamedTuple):
@@ -69,7 +70,8 @@ def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple
     sharing = 1 + jnp.maximum(1 - criterion.size / variance, 0)
     error = variance * jnp.sqrt(2 * c * sharing * lscv.own)
     loss = lscv.loss(criterion._replace(size=criterion.size + error), diagonal(anchored))
-    return loss + _STIFFNESS * _distortion(whiten(anchored, factor)), criterion.value
+    stiffness = _STIFFNESS + _STIFFNESS_PER_PARAMETER * structure.size
+    return loss + stiffness * _distortion(whiten(anchored, factor)), criterion.value
 
 
 def _distortion(shape: Array) -> Array:

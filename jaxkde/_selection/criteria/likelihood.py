@@ -25,6 +25,6 @@ def build(problem: Problem, plan: Plan) -> Criterion:
 def _loss(factor: Array, _: View | None, rows: Rows) -> tuple[Array, Array]:
     x, w, bounds = rows[:3]
     model = Model(Sample(x.T, w, bounds), covariance(factor), GAUSSIAN, separable=True)
-    logs = log_without_own(None, model, Ready(x, w, bounds, factor, jnp.array(True)))
+    logs = log_without_own(model, Ready(x, w, bounds, factor, jnp.array(True)))
     value = -dot(w, jnp.where(w == 0, 0, logs))
     return value, value

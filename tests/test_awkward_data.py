@@ -5,12 +5,11 @@ import numpy as np
 import oracle
 import pytest
 from helpers import REFERENCE, assert_same_bandwidth, real_data, widths
+from jaxkde._selection.limits import widen
 from numpy.testing import assert_allclose
 
 import jaxkde
 from jaxkde import Reason, Status, select_bandwidth
-from jaxkde._selection.guard import widen
-from jaxkde._selection.spread import rounding_step
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.order import quantiles
 

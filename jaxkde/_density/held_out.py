@@ -1,0 +1,99 @@
+"""The density at a row, as a fresh draw that landed there would find it.
+
+The row's own kernel is left out, and so are those of its copies, as in a resample or a Metropolis
+chain. But rounding and atoms tie rows that are distinct draws, and those still count.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._arrays import is_traced
+from jaxkde._bandwidth import log_det
+from jaxkde._density.model import Model, Ready
+from jaxkde._lanes import when
+from jaxkde._sample import clean, mass_of_others
+from jaxkde._summary.spread import robust_root
+from jaxkde._summary.tally import tally
+from jaxkde._summary.ties import find_atoms, find_rounding, on_atoms
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.hashing import SKETCH_NOISE, label_rows, shared_weight
+from jaxkde._sums.interface import Rows
+
+
+class Groups(NamedTuple):
+    """Groups of equal rows. Each array but the last has an entry for each row."""
+
+    labels: Array
+    weight: Array  # Of its group, itself included.
+    recurs: Array  # Whether it is on an atom. Then it is a group by itself.
+    log_cell: Array  # The log volume that rounding gathers onto one value; −inf if there is none.
+
+
+def find_groups(model: Model) -> Groups | None:
+    """None where no rows are equal, if that can be seen."""
+    tied = _has_ties(model)
+    if not is_traced(tied):
+        return _groups(model) if tied else None
+    w = clean(model.sample, dtype=model.bandwidth.dtype)[1]
+    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w < 0, jnp.array(-jnp.inf, w.dtype))
+    return when(tied, lambda: _groups(model), single)
+
+
+def log_own_height(model: Model, ready: Ready) -> Array:
+    """log K_H(0)."""
+    profile = model.kernel.height(jnp.zeros_like(ready.w[0]), model.d)
+    return jnp.log(profile) + model.kernel.constants(model.d).log_height - log_det(ready.factor)
+
+
+def log_held_out(
+    log_others: Array, chosen: Array | slice, groups: Groups | None, model: Model, ready: Ready
+) -> Array:
+    """At the `chosen` rows, from the log of the sum of wⱼ K_H over the rows in other groups."""
+    w, others = ready.w[chosen], mass_of_others(ready.w)[chosen]
+    if groups is None:
+        return log_others - jnp.log(others)
+    counts, height = model.sample.counts, log_own_height(model, ready)
+    weight = groups.weight[chosen]
+    twins = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
+    # A rounded value gathers a cell's mass, and so gives this share of the density at it.
+    share = jnp.exp(jnp.minimum(height + groups.log_cell, 0))
+    all_count = groups.recurs[chosen] | (share >= 1)
+    odds = share / jnp.where(share < 1, 1 - share, 1)
+    explained = jnp.exp(jnp.minimum(log_others - height, 0)) * odds
+    twins = jnp.where(all_count, twins, jnp.minimum(twins, explained))
+    some = twins > jnp.finfo(w.dtype).eps * w
+    with_twins = jnp.logaddexp(log_others, height + jnp.log(jnp.where(some, twins, 1)))
+    return jnp.where(some, with_twins, log_others) - jnp.log(others - (weight - w) + twins)
+
+
+@compiled()
+def _has_ties(model: Model) -> Array:
+    rows = Rows.of(*clean(stop_gradient(model.sample)), model.sample.counts)
+    return shared_weight(label_rows(rows.columns), rows.weights) > (1 + SKETCH_NOISE) * rows.own
+
+
+@compiled()
+def _groups(model: Model) -> Groups:
+    x, w, _ = clean(model.sample, dtype=model.bandwidth.dtype)
+    fixed = stop_gradient(Rows.of(x, w, None, model.sample.counts))
+    values = tally(x, w, model.sample.counts)
+    atoms = find_atoms(values)
+    sd = jnp.diag(robust_root(fixed.columns, fixed.weights, fixed.own, full=False)[1])
+    step, regular = find_rounding(values, atoms, sd)
+
+    labels, order = jax.lax.sort_key_val(label_rows(x), jnp.arange(len(w), dtype=jnp.int32))
+    number = jnp.cumsum(jnp.diff(labels, prepend=labels[:1]) != 0, dtype=jnp.int32)
+    number = jnp.zeros_like(number).at[order].set(number)
+    weight = jnp.zeros_like(w).at[number].add(w)[number]
+    # A value that holds most of the weight is an atom, however few other values there are.
+    recurs = on_atoms(x, atoms).any(0) | (weight > 0.5)
+    return Groups(
+        jnp.where(recurs, -1 - jnp.arange(len(w), dtype=jnp.int32), number),
+        jnp.where(recurs, w, weight),
+        recurs,
+        jnp.log(jnp.where(regular, step, 0)).sum(),
+    )
