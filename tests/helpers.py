@@ -6,6 +6,12 @@ import numpy as np
 from scipy import linalg
 
 import jaxkde
+from jaxkde._sample import read_sample
+from jaxkde._selection.anchor import anchor
+from jaxkde._selection.descent import Method
+from jaxkde._selection.plan import Plan, Request
+from jaxkde._selection.problem import pose
+from jaxkde._selection.structure import Structure
 
 DATA = Path(__file__).parent / "data"
 REFERENCE = json.loads((DATA / "reference.json").read_text())
@@ -28,6 +34,34 @@ def widths(H, other):
 
 def assert_same_bandwidth(H, other, tolerance):
     np.testing.assert_allclose(widths(H, other), 1, atol=tolerance, rtol=0)
+
+
+def scott(data):
+    n, d = data.shape
+    return np.cov(data.T).reshape(d, d) * n ** (-2 / (d + 4))
+
+
+def metropolis(steps, rng):
+    """A chain on the standard normal, with these (n, d) proposed steps."""
+    chain = np.zeros_like(steps)
+    for i in range(1, len(steps)):
+        proposal = chain[i - 1] + steps[i]
+        accept = 2 * np.log(rng.random()) < (chain[i - 1] ** 2 - proposal**2).sum()
+        chain[i] = proposal if accept else chain[i - 1]
+    return chain
+
+
+def anchor_of(data, weights=None):
+    """The covariance that shapes the default's bandwidth and the plug-in's pilots."""
+    root = np.asarray(_anchor(read_sample(data, weights)[0]), float)
+    return root @ root.T
+
+
+@jax.jit
+def _anchor(sample):
+    structure = Structure("full", sample.rows.shape[1])
+    plan = Plan("auto", False, Method(structure), True, 1.0, False)
+    return anchor(pose(Request(sample, None, None), None, plan, untie=True), structure)
 
 
 def random_covariance(rng, d):

@@ -38,18 +38,31 @@ def lscv(data, H, weights=None):
     return square - 2 * (others * np.exp(log_kernel(data, data, H))).sum() / others.sum()
 
 
-def plug_in(data, weights=None):
-    """Two passes of the two-stage plug-in, for a full H and data without outliers or ties.
-
-    It gives the bandwidth, and the covariance of the last pilot.
-    """
+def steadied_lscv(data, H, anchor, weights=None):
+    """The default criterion J, for data without ties and where LSCV + SE < 0."""
     w, d = normalised(weights, len(data)), data.shape[1]
-    n = 1 / (w @ w)
-    first = _plug_in_pass(data, w, np.atleast_2d(np.cov(data.T, aweights=w)))[0]
-    return _plug_in_pass(data, w, 2 * first / (4 / (n * (d + 2))) ** (2 / (d + 4)))
+    n, value = 1 / (w @ w), lscv(data, H, w)
+
+    def variance(H):
+        return np.linalg.det(4 * np.pi * H) ** -0.5 / n
+
+    def product(a, b):
+        return np.linalg.det(2 * np.pi * (a + b) * H) ** -0.5
+
+    # SE² = 2 ∫t² ∫f² / n², with t = φ_2H − 2φ_H and ∫f² ≈ 2V − LSCV.
+    squared_term = product(2, 2) - 4 * product(2, 1) + 4 * product(1, 1)
+    error = np.sqrt(2 * squared_term * (2 * variance(H) - value)) / n
+    widest = (d + 8) ** (d / 2 + 3) / (2**d * 16 * (d + 2) * special.gamma(d / 2 + 4) * n)
+    unit = variance(4 * widest ** (2 / (d + 4)) * anchor)
+    shape = np.linalg.solve(anchor, H)
+    distortion = d * np.log(np.trace(shape) / d) - np.linalg.slogdet(shape)[1]
+    stiffness = 5 + 0.2 * d * (d + 1) / 2
+    return -(n ** (4 / (d + 4))) * np.log1p(-(value + error) / unit) + stiffness * distortion
 
 
-def _plug_in_pass(data, w, scale):
+def plug_in(data, anchor, weights=None):
+    """The two-stage plug-in's full H for data without ties, and its last pilot's covariance."""
+    w, scale = normalised(weights, len(data)), 2 * anchor
     n, d, root = 1 / (w @ w), data.shape[1], np.linalg.cholesky(scale)
     z = np.linalg.solve(root, data.T).T
 

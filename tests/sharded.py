@@ -24,7 +24,7 @@ CALLS = {
     "grid": lambda x, w, p: jaxkde.fit(x, H, weights=w).grid().interpolate(p),
     "select": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w).bandwidth,
     "select by fft": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w, method="fft").bandwidth,
-    "fallback": lambda x, w, p: jaxkde.select_bandwidth((2 * x).round(), weights=w).bandwidth,
+    "rounded": lambda x, w, p: jaxkde.select_bandwidth((2 * x).round(), weights=w).bandwidth,
 }
 
 

@@ -1,56 +1,130 @@
-"""The default search on data that make LSCV misbehave."""
+"""The search on data that make LSCV misbehave: ties, atoms, clusters and thin structure."""
 
-import jax.numpy as jnp
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
-from helpers import REFERENCE, assert_same_bandwidth, real_data, widths
-from jaxkde._selection.limits import widen
+from helpers import REFERENCE, assert_same_bandwidth, metropolis, real_data, widths
 from numpy.testing import assert_allclose
 
 import jaxkde
 from jaxkde import Reason, Status, select_bandwidth
-from jaxkde._selection.structure import Structure
-from jaxkde._sums.order import quantiles
-
-
-def metropolis(x, rng):
-    chain = np.zeros_like(x)
-    for i in range(1, len(x)):
-        proposal = chain[i - 1] + 2.5 * x[i]
-        accept = 2 * np.log(rng.random()) < (chain[i - 1] ** 2 - proposal**2).sum()
-        chain[i] = proposal if accept else chain[i - 1]
-    return chain
-
 
 SPOILERS = {
     "rounded": lambda x, rng: np.round(2 * x) / 2,
     "integer column": lambda x, rng: np.c_[np.round(x[:, 0]), x[:, 1:]],
     "resampled": lambda x, rng: rng.choice(x, len(x)),
     "resampled with noise": lambda x, rng: rng.choice(x, len(x)) + 1e-6 * rng.normal(size=x.shape),
-    "metropolis": metropolis,
+    "metropolis": lambda x, rng: metropolis(2.5 * x, rng),
     "repeat visits": lambda x, rng: np.repeat(x[:50], 6, 0) + 1e-4 * x,
 }
 
 
+def assert_within(factor, H, other):
+    ratio = widths(H, other)
+    assert ((ratio > 1 / factor) & (ratio < factor)).all(), ratio
+
+
+@pytest.mark.parametrize("criterion", ["auto", pytest.param("lscv", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("d", [1, 2])
 @pytest.mark.parametrize("spoiler", SPOILERS)
-def test_no_collapse(spoiler, d, rng):
+def test_no_collapse(spoiler, d, criterion, rng):
     for _ in range(5):
-        result = select_bandwidth(SPOILERS[spoiler](rng.normal(size=(300, d)), rng))
-        assert result.status in (Status.CONVERGED, Status.FALLBACK)
+        data = SPOILERS[spoiler](rng.normal(size=(300, d)), rng)
+        result = select_bandwidth(data, criterion=criterion)
+        assert result.converged or (criterion, result.status) == ("lscv", Status.FALLBACK)
         ratio = widths(result.bandwidth, 0.35**2 * np.eye(d))  # The best for a normal sample.
         assert ((ratio > 0.25) & (ratio < 2.5)).all()
 
 
 @pytest.mark.slow
-def test_iris_falls_back_and_the_raw_descent_collapses():
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_ties_are_found_in_any_order_and_units(spoiler, rng):
+    data, units = SPOILERS[spoiler](rng.normal(size=(300, 2)), rng), np.array([-1e-3, 7e5])
+    moved = select_bandwidth((rng.permutation(data) + 1e4) * units).bandwidth
+    assert_same_bandwidth(moved / np.outer(units, units), select_bandwidth(data).bandwidth, 5e-3)
+
+
+def test_copies_count_once(rng):
+    rows = rng.normal(size=(100, 2))
+    result = select_bandwidth(np.repeat(rows, 20, 0))
+    assert_same_bandwidth(result.bandwidth, select_bandwidth(rows).bandwidth, 0.01)
+    assert "a row occurs 20 times" in repr(result)
+
+
+@pytest.mark.parametrize("stride", [2.4, 3.5, 5])
+def test_a_metropolis_chains_region_covers_the_truth(stride, rng):
+    shares = []
+    for _ in range(8):
+        kde = jaxkde.fit(metropolis(stride * rng.normal(size=(2000, 2)), rng))
+        shares.append((kde.pdf(rng.normal(size=(4000, 2))) >= kde.hdr_levels(0.95)).mean())
+    assert 0.92 <= np.mean(shares) <= 0.97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("readings", [2, 3, 20])
+def test_repeat_readings_get_the_bandwidth_of_their_sites(readings, d, rng):
+    for sites in rng.normal(size=(10, 480 // readings, d)):
+        data = np.repeat(sites, readings, 0) + 1e-4 * rng.normal(size=(480, d))
+        assert_within(2, select_bandwidth(data).bandwidth, select_bandwidth(sites).bandwidth)
+
+
+@pytest.mark.parametrize("decimals", [9, 1])
+def test_a_no_data_code(decimals, rng):
+    data = np.round(rng.normal(15, 3, 2000), decimals)
+    data[:520] = -9999
+    kde = jaxkde.fit(pd.Series(data, name="heat"))
+    assert_same_bandwidth(kde.bandwidth, select_bandwidth(data[520:]).bandwidth, 0.01)
+    assert 0.6 < kde.bandwidth < 1.1
+    assert "atom: heat is -9999 in 26% of rows; the bandwidth is for the other rows" in repr(kde)
+    assert ("rounded: heat to 0.1" in repr(kde)) == (decimals == 1)
+    assert_allclose(kde.cdf(-100), 0.26, rtol=1e-4)  # The density keeps the atom.
+
+
+@pytest.mark.parametrize("kind", ["origin", "rain"])
+def test_an_atom_at_zero(kind, rng):
+    if kind == "origin":
+        data, zeros = rng.normal(size=(2000, 2)), 1000
+    else:
+        data, zeros = rng.gamma(2, 4, 2000), 1140
+    data[:zeros] = 0
+    result = select_bandwidth(data)
+    assert result.converged
+    assert_same_bandwidth(result.bandwidth, select_bandwidth(data[zeros:]).bandwidth, 0.01)
+    assert f"is 0 in {zeros / 2000:.0%} of rows" in repr(result)
+    assert_allclose(result.ties.left_out, zeros / 2000, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_thin_ring(rng):
+    angle = rng.uniform(0, 2 * np.pi, 4096)
+    data = np.c_[np.cos(angle), np.sin(angle)] + 0.003 * rng.normal(size=(4096, 2))
+    result = select_bandwidth(data)
+    assert (result.status, result.reason) == (Status.CONVERGED, Reason.FINE_STRUCTURE)
+    assert_same_bandwidth(result.bandwidth, 0.0032**2 * np.eye(2), 0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("criterion", ["auto", "plugin", "scv"])
+@pytest.mark.parametrize(("d", "n"), [(10, 250), (5, 60), (4, 200)])
+def test_three_clusters_among_few_rows(d, n, criterion, rng):
+    for spacing in 30, 1000:
+        centres = spacing * rng.normal(size=(3, d))
+        data = rng.normal(size=(n, d)) + centres[np.arange(n) % 3]
+        suits_one = (4 / (n / 3 * (d + 2))) ** (2 / (d + 4)) * np.eye(d)
+        assert_within(2, select_bandwidth(data, criterion=criterion).bandwidth, suits_one)
+
+
+@pytest.mark.slow
+def test_lscv_falls_back_on_iris_and_its_raw_descent_collapses():
     iris = real_data("iris")
-    result = select_bandwidth(iris, structure="diagonal")
-    assert (result.status, result.converged) == (Status.FALLBACK, False)
-    assert "plug-in" in repr(result)
-    plug_in = select_bandwidth(iris, structure="diagonal", criterion="plugin")
-    assert_same_bandwidth(result.bandwidth, plug_in.bandwidth, 1e-4)
+    result = select_bandwidth(iris, criterion="lscv", structure="diagonal")
+    assert (result.status, result.reason) == (Status.FALLBACK, Reason.BELOW_RESOLUTION)
+    assert "no sound minimum" in repr(result)
+    default = select_bandwidth(iris, structure="diagonal")
+    assert default.converged
+    assert_same_bandwidth(result.bandwidth, default.bandwidth, 1e-4)
     assert_allclose(result.value, oracle.lscv(iris, np.asarray(result.bandwidth)), rtol=1e-4)
     raw = select_bandwidth(iris, structure="diagonal", guard=False)
     assert raw.status == Status.COLLAPSED
@@ -58,23 +132,28 @@ def test_iris_falls_back_and_the_raw_descent_collapses():
 
 
 @pytest.mark.slow
+def test_lscv_says_why_it_fell_back(rng):
+    def reasons(samples):
+        return {Reason(int(select_bandwidth(x, criterion="lscv").reason)) for x in samples}
+
+    samples = rng.normal(size=(40, 300))
+    assert Reason.REPEATED_ROWS in reasons(rng.choice(x, 300) for x in samples)
+    assert Reason.FEW_NEIGHBOURS in reasons(SPOILERS["repeat visits"](x, rng) for x in samples)
+
+
+@pytest.mark.slow
 def test_too_few_rows_for_a_full_matrix(rng):
-    results = [select_bandwidth(x) for x in rng.normal(size=(10, 30, 5))]
+    samples = rng.normal(size=(10, 30, 5))
+    results = [select_bandwidth(x, criterion="lscv") for x in samples]
     assert any(result.status == Status.FALLBACK for result in results)
     assert all(widths(result.bandwidth, np.eye(5)).min() > 0.02 for result in results)
+    for x in samples:
+        assert_within(3, select_bandwidth(x).bandwidth, 0.7**2 * np.eye(5))
 
 
 @pytest.mark.parametrize("data", [[0] * 9 + [1, 5], np.repeat([1, 2, 3, 4, 5], 4), [0, 1]])
 def test_tiny_discrete_samples(data):
     assert 0.5 <= select_bandwidth(data).bandwidth < 2
-
-
-@pytest.mark.slow
-def test_an_atom_does_not_drag_the_fallback_down(rng):
-    data = np.abs(rng.normal(size=1000)) * (np.arange(1000) % 2)
-    result = select_bandwidth(data)
-    assert result.status == Status.FALLBACK
-    assert result.bandwidth > 0.02
 
 
 @pytest.mark.slow
@@ -90,10 +169,10 @@ def test_distant_clusters_get_a_bandwidth_for_one(d, gap, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 2])
-def test_the_fallback_suits_distant_clusters_too(d, rng):
+def test_resampled_distant_clusters(d, rng):
     data = rng.choice(rng.normal(size=(1000, d)) + 1e3 * (np.arange(1000) % 2)[:, None], 1000)
     result = select_bandwidth(data)
-    assert result.status == Status.FALLBACK
+    assert result.converged
     assert_same_bandwidth(result.bandwidth, 500 ** (-2 / (d + 4)) * np.eye(d), 0.35)
 
 
@@ -103,34 +182,16 @@ def test_outliers_and_heavy_tails(rng):
     assert_allclose(jaxkde.fit(rng.standard_cauchy(1000)).pdf(0), 0.32, atol=0.05)
 
 
-def test_continuous_data_rarely_fall_back(rng):
-    assert sum(not select_bandwidth(x).converged for x in rng.normal(size=(200, 100))) <= 4
+def test_lscv_rarely_falls_back_on_continuous_data(rng):
+    samples = rng.normal(size=(200, 100))
+    assert sum(not select_bandwidth(x, criterion="lscv").converged for x in samples) <= 4
 
 
 def test_the_floor_is_reported(rng):
-    result = select_bandwidth(np.round(rng.normal(size=200)), criterion="plugin")
+    data = np.round(0.7 * rng.normal(size=200))
+    result = select_bandwidth(data, criterion="plugin")
     assert (result.status, result.bandwidth) == (Status.WIDENED, 0.5)
-
-
-def test_widening_changes_only_the_narrow_directions(rng, x64):
-    factor, floor = np.tril(rng.normal(size=(3, 3)), -1) + np.eye(3), np.array([2.0, 0, 0.1])
-    wider = widen(factor, floor, Structure("full", 3))
-    relative = np.linalg.solve(factor, np.diag(floor))
-    expected = np.maximum(np.linalg.svd(relative, compute_uv=False), 1)[::-1]
-    assert_allclose(widths(wider @ wider.T, factor @ factor.T), expected, rtol=1e-9)
-
-
-def test_quartiles_match_numpy(rng, dtype):
-    x, w = rng.normal(size=(3, 101)).astype(dtype), (rng.random(101) > 0.2) * rng.random(101)
-    expected = np.quantile(x, [0.25, 0.75], axis=1, weights=w, method="inverted_cdf")
-    assert_allclose(
-        quantiles(jnp.asarray(x), jnp.asarray(w / w.sum()), jnp.array([0.25, 0.75])), expected
-    )
-
-
-def test_rounding_step(rng, dtype):
-    x = rng.normal(size=50_000)
-    blurred = np.round(x, 1) + 1e-8 * rng.normal(size=x.shape)
-    columns = jnp.asarray(np.stack([np.round(x, 2), blurred, x]))
-    step = rounding_step(columns, jnp.ones_like(columns[0]), jnp.ones(3))
-    assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
+    result = select_bandwidth(data)
+    assert (result.status, result.reason) == (Status.CONVERGED, Reason.AT_FLOOR)
+    assert_allclose(result.bandwidth, 0.5, rtol=0.01)
+    assert "rounded: column 0 to 1;" in repr(result)

@@ -144,7 +144,7 @@ def test_selection_minimises_the_bounded_criterion(rng):
         bounds=(0.03, 0.6),
         options={"xatol": 1e-4},
     )
-    result = select_bandwidth(data, bounds=(0, np.inf))
+    result = select_bandwidth(data, bounds=(0, np.inf), criterion="lscv")
     assert result.converged
     assert_allclose(result.bandwidth, best.x, rtol=0.01)
 
@@ -172,13 +172,14 @@ def test_a_large_uniform_sample_gets_a_wide_bandwidth(rng):
 
 
 @pytest.mark.slow
-def test_tied_and_perfectly_flat_data_fall_back_to_a_wide_bandwidth():
+def test_tied_and_perfectly_flat_data_get_a_wide_bandwidth():
     result = select_bandwidth(np.repeat(np.arange(10) + 0.5, 20), bounds=(0, 10))
+    assert result.converged
     assert 1 < result.bandwidth <= 10
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("criterion", ["lscv", "plugin"])
+@pytest.mark.parametrize("criterion", ["auto", "lscv", "plugin"])
 @pytest.mark.parametrize("d", [1, 3])
 def test_both_engines_select_alike(d, criterion, rng):
     free = rng.multivariate_normal([0, 0], CORRELATED, 1500)
@@ -197,7 +198,7 @@ def test_both_engines_select_alike(d, criterion, rng):
 @pytest.mark.slow
 def test_distant_bounds_change_no_selection(rng):
     data = rng.normal(size=(300, 2)) * [1, 3] + 500
-    for criterion in "lscv", "plugin":
+    for criterion in "auto", "lscv", "plugin":
         free = select_bandwidth(data, criterion=criterion, structure="diagonal")
         walled = select_bandwidth(data, criterion=criterion, bounds=(0, np.inf))
         assert_same_bandwidth(walled.bandwidth, free.bandwidth, 2e-3)
@@ -216,7 +217,7 @@ def test_gradient_of_a_bounded_selection(rng, x64):
     slope, result = jax.jit(jax.vmap(jax.grad(bandwidth, has_aux=True), (None, 0)))(
         1.0, jnp.array(lanes)
     )
-    assert result.status.tolist() == [Status.CONVERGED, Status.CONVERGED, Status.FALLBACK]
+    assert result.status.tolist() == [Status.CONVERGED] * 3
     assert_allclose(slope, result.bandwidth, rtol=1e-5)  # It is homogeneous of degree 1.
 
 

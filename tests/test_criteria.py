@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import oracle
 import pytest
-from helpers import REFERENCE, assert_derivatives, assert_same_bandwidth, real_data
+from helpers import REFERENCE, anchor_of, assert_derivatives, assert_same_bandwidth, real_data
 from numpy.testing import assert_allclose
 from scipy import optimize
 
@@ -29,7 +29,7 @@ def towards(target):
 @pytest.mark.parametrize("criterion", ["likelihood", pytest.param("scv", marks=pytest.mark.slow)])
 def test_finds_the_oracles_minimum(criterion, rng, x64):
     data, w = rng.normal(size=(80, 2)) + 3 * rng.integers(2, size=(80, 1)), 0.5 + rng.random(80)
-    pilot = oracle.plug_in(data, w)[1] / 2
+    pilot = oracle.plug_in(data, anchor_of(data, w), w)[1] / 2
 
     def naive(H):
         if criterion == "scv":
@@ -117,7 +117,7 @@ def test_own_criterion_finds_the_reference_minimum_at_any_scale():
 @pytest.mark.slow
 def test_own_criterion_whose_curvature_changes_a_thousandfold(rng):
     data = rng.normal(size=400) + 1000 * (np.arange(400) % 2)
-    own, built_in = select_bandwidth(data, criterion=own_lscv), select_bandwidth(data)
+    own, built_in = (select_bandwidth(data, criterion=c) for c in (own_lscv, "lscv"))
     assert own.converged
     assert_same_bandwidth(own.bandwidth, built_in.bandwidth, 0.01)
 
@@ -157,12 +157,11 @@ def test_derivatives_reach_what_a_criterion_closes_over(rng, x64):
 
 
 @pytest.mark.slow
-def test_a_criterion_that_falls_through_the_floor_gives_the_plug_in(rng):
+def test_a_criterion_that_falls_through_the_floor_gives_the_default(rng):
     data = np.round(4 * rng.normal(size=500)) / 4
     result = select_bandwidth(data, criterion=towards(0.01))
     assert (result.status, result.reason) == (Status.FALLBACK, Reason.BELOW_RESOLUTION)
-    plug_in = select_bandwidth(data, criterion="plugin")
-    assert_same_bandwidth(result.bandwidth, plug_in.bandwidth, 1e-3)
+    assert_same_bandwidth(result.bandwidth, select_bandwidth(data).bandwidth, 1e-3)
     assert_allclose(result.value, np.log(result.bandwidth / 0.01) ** 2, rtol=1e-5)
     raw = select_bandwidth(data, criterion=towards(0.01), guard=False)
     assert_allclose(raw.bandwidth, 0.01, rtol=1e-3)

@@ -1,6 +1,7 @@
 """The FFT engine, against the exact one."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same_bandwidth, random_covariance, widths
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from jaxkde import Status, lscv, select_bandwidth
 
-N = 20_000
+N, METHODS = 20_000, ("fft", "exact")
 ALTERNATE = (np.arange(N) % 2)[:, None]
 SHAPES = {
     "mixture": lambda x, rng: x * (1 - 0.7 * ALTERNATE) + 2 * ALTERNATE,
@@ -22,15 +23,11 @@ SHAPES = {
 
 @pytest.mark.parametrize("d", [1, *(pytest.param(d, marks=pytest.mark.slow) for d in (2, 3))])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_auto_agrees_with_exact_or_says_that_it_cannot(shape, d, rng):
+def test_auto_agrees_with_exact(shape, d, rng):
     data, w = SHAPES[shape](rng.normal(size=(N, d)), rng), 0.5 + rng.random(N)
     fft = select_bandwidth(data, weights=w)
-    exact = select_bandwidth(data, weights=w, method="exact", init=fft.bandwidth, guard=False)
+    exact = select_bandwidth(data, weights=w, method="exact", init=fft.bandwidth)
     assert exact.converged
-    if (shape, d) == ("cauchy", 3) and not fft.converged:
-        assert fft.status == Status.UNRESOLVED
-        assert "could not resolve" in repr(fft)
-        return
     assert fft.converged
     wraps = shape in ("cauchy", "distant clusters")  # There two lattices must agree to 1.5%.
     assert_same_bandwidth(
@@ -84,20 +81,59 @@ def test_bandwidth_gradients_agree_with_exact(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 2])
-def test_the_guard_and_the_plug_in(d, rng):
+def test_both_engines_deal_alike_with_ties(d, rng):
     x, w = rng.normal(size=(N, d)), np.ones(N)
     visits = np.repeat(x[: N // 5], 5, 0) + 1e-4 * x
     for data in rng.choice(x, N), np.round(2 * x) / 2, visits:
-        result = select_bandwidth(data, weights=w)
-        assert result.status == Status.FALLBACK
-        exact = select_bandwidth(data, criterion="plugin", method="exact")
-        assert_same_bandwidth(result.bandwidth, exact.bandwidth, 0.005)
+        fft = select_bandwidth(data, weights=w)
+        exact = select_bandwidth(data, weights=w, method="exact", init=fft.bandwidth)
+        assert fft.converged & exact.converged
+        assert_same_bandwidth(fft.bandwidth, exact.bandwidth, 0.05)
+        assert_same_bandwidth(fft.bandwidth, 5000 ** (-2 / (d + 4)) * np.eye(d), 0.6)
+        textbook = select_bandwidth(data, weights=w, criterion="lscv")
+        assert textbook.status == Status.FALLBACK
+        assert_same_bandwidth(textbook.bandwidth, fft.bandwidth, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("d", [1, 2])
+def test_the_plug_in(d, rng):
+    x, w = rng.normal(size=(N, d)), np.ones(N)
+    for data in x, rng.choice(x, N), np.round(2 * x) / 2:
+        fft, exact = (
+            select_bandwidth(data, weights=w, criterion="plugin", method=m) for m in METHODS
+        )
+        assert_same_bandwidth(fft.bandwidth, exact.bandwidth, 0.005)
+
+
+@pytest.mark.slow
+def test_heavy_tails_get_the_exact_bandwidth():
+    data = np.exp(2.5 * np.random.default_rng(2).normal(size=(6144, 3)))
+    auto, exact = (select_bandwidth(data, method=m) for m in ("auto", "exact"))
+    assert auto.converged
+    assert_same_bandwidth(auto.bandwidth, exact.bandwidth, 0.02)
+
+
+@pytest.mark.slow
+def test_gradients_of_data_too_wide_for_the_lattice(rng):
+    def slope(method):
+        def log_det(x):
+            return jnp.linalg.slogdet(select_bandwidth(x, method=method).bandwidth)[1]
+
+        return jax.jit(jax.grad(log_det))
+
+    auto, exact, z = slope("auto"), slope("exact"), rng.normal(size=(3072, 2))
+    for data in np.exp(2 * z), z + 1000 * ALTERNATE[:3072]:
+        # det H goes as the fourth power of the data's scale.
+        assert_allclose((data * auto(data)).sum(), 4, rtol=0.05)
+        assert np.linalg.norm(auto(data) - exact(data)) < 0.05 * np.linalg.norm(exact(data))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 2])
 def test_continuous_data_do_not_fall_back(d, rng):
-    assert all(select_bandwidth(x).converged for x in rng.normal(size=(20, N, d)))
+    samples = rng.normal(size=(20, N, d))
+    assert all(select_bandwidth(x, weights=np.ones(N), criterion="lscv").converged for x in samples)
 
 
 @pytest.mark.slow
@@ -105,7 +141,7 @@ def test_under_jit_and_vmap_with_a_trace(rng):
     x = rng.normal(size=(N, 1))
     data = np.stack([*(shape(x, rng) for shape in SHAPES.values()), rng.choice(x, N), np.nan * x])
     batch = jax.jit(jax.vmap(lambda x: select_bandwidth(x, trace=True, max_steps=100)))(data)
-    assert batch.status.tolist() == [Status.CONVERGED] * 6 + [Status.FALLBACK, Status.INVALID]
+    assert batch.status.tolist() == [Status.CONVERGED] * 7 + [Status.INVALID]
     for lane in range(7):
         assert_same_bandwidth(batch.bandwidth[lane], select_bandwidth(data[lane]).bandwidth, 0.015)
     assert_allclose(batch.trace.bandwidth[:6, -1], batch.bandwidth[:6], rtol=1e-5)

@@ -52,12 +52,46 @@ def test_units_only_shift_the_diagonal_params(rng, x64):
     assert_allclose(shift, np.diag(np.log(units)), atol=1e-12)
 
 
-def test_a_users_own_loop_finds_the_minimum():
-    data, optimizer = real_data("faithful"), optax.adam(0.05)
-    slope = jax.jit(jax.grad(lambda p: jaxkde.lscv(data, jaxkde.from_params(p))))
-    params = jaxkde.to_params(np.cov(data.T) / 5)
+def descend_on_the_loss(data, start):
+    optimizer, params = optax.adam(0.05), jaxkde.to_params(start)
+    slope = jax.jit(jax.grad(lambda p: jaxkde.lscv_loss(data, jaxkde.from_params(p))))
     state = optimizer.init(params)
     for _ in range(300):
         updates, state = optimizer.update(slope(params), state)
         params = optax.apply_updates(params, updates)
-    assert_same_bandwidth(jaxkde.from_params(params), REFERENCE["faithful"]["minima"]["full"], 0.01)
+    return jaxkde.from_params(params)
+
+
+def test_a_users_own_loop_finds_the_minimum():
+    data = real_data("faithful")
+    H = descend_on_the_loss(data, np.cov(data.T) / 5)
+    assert_same_bandwidth(H, REFERENCE["faithful"]["minima"]["full"], 0.01)
+
+
+@pytest.mark.slow
+def test_a_users_own_loop_moves_where_lscv_is_tiny(rng):
+    data = 10 * rng.normal(size=(500, 10))
+    assert abs(jaxkde.lscv(data, 12.0)) < 1e-15
+    expected = jaxkde.select_bandwidth(data, criterion="lscv", structure="diagonal", guard=False)
+    h = descend_on_the_loss(data, np.full(10, 12.0))
+    assert_same_bandwidth(np.diag(h**2), expected.bandwidth, 0.01)
+
+
+def test_the_loss_increases_with_lscv_and_has_no_units(rng):
+    data, w, widths = rng.normal(size=(100, 2)), rng.random(100), np.geomspace(0.01, 10, 12)
+    values = [oracle.lscv(data, h**2 * np.eye(2), w) for h in widths]
+    assert min(values) < 0 < max(values)
+    losses = [jaxkde.lscv_loss(data, [h, h], weights=w) for h in widths]
+    assert np.argsort(losses).tolist() == np.argsort(values).tolist()
+    units = np.array([1e-12, 1e15])
+    scaled = [jaxkde.lscv_loss(data * units, h * units, weights=w) for h in widths]
+    assert_allclose(scaled, losses, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_loss_is_in_range_in_many_dimensions(rng):
+    data = 1000 * rng.normal(size=(50, 200))
+    for h in 100.0, 1000.0, 3000.0:
+        value, slope = jax.value_and_grad(jaxkde.lscv_loss, 1)(data, h)
+        assert np.isfinite([value, slope]).all()
+    assert jax.grad(jaxkde.lscv_loss, 1)(data, 100.0) * 100 < -1

@@ -19,7 +19,8 @@ def test_printing():
     kde = jaxkde.fit(FRAME)
     lines = repr(kde).splitlines()
     assert lines[0] == "KDE: gaussian kernel, 272 rows, 2 columns (eruption, wait)"
-    assert lines[1].startswith("  bandwidth (covariance H): [[ 0.0135")
+    assert lines[1].startswith(f"  bandwidth (covariance H): [[ {kde.bandwidth[0, 0]:.4f}")
+    assert lines[5].startswith("  rounded: eruption to 0.0167, wait to 1;")
     assert lines[3] == f"  search: CONVERGED after {kde.selection.steps} steps"
     assert "(standard deviation h): 0.5" in repr(jaxkde.fit(FRAME.wait, 0.5))
     assert len(repr(jaxkde.fit(np.ones((1, 100)), np.eye(100))).splitlines()) < 8
@@ -76,10 +77,28 @@ def test_the_first_pickle_format_loads(dtype):
     assert_allclose(kde.pdf(times), jaxkde.pdf(times, times, kde.bandwidth, **options), rtol=1e-4)
 
 
+def test_a_selection_from_the_first_format_loads():
+    kde, selection = pickle.loads((DATA / "fallback-format-1.pickle").read_bytes())
+    for result in kde.selection, selection:
+        assert (result.status, result.ties) == (jaxkde.Status.FALLBACK, None)
+        assert "FALLBACK" in repr(result)
+        assert_allclose(jax.jit(lambda r: r)(result).bandwidth, kde.bandwidth)
+    assert_allclose(kde.pdf(70), jaxkde.pdf(70, FRAME.wait // 5 * 5, kde.bandwidth), rtol=1e-5)
+
+
+def test_the_second_pickle_format_loads():
+    kde = pickle.loads((DATA / "kde-format-2.pickle").read_bytes())
+    assert "with counts" in repr(kde)
+    assert kde.selection.ties.step == 1
+    repeated = jaxkde.fit(FRAME.wait, kde.bandwidth)
+    assert_allclose(kde.pdf(FRAME.wait), repeated.pdf(FRAME.wait), rtol=1e-5)
+    assert_allclose(kde.hdr_levels(0.9), repeated.hdr_levels(0.9), rtol=1e-4)
+
+
 def test_a_later_pickle_format_is_refused():
     kde = jaxkde.fit([0.0], 1.0)
     with pytest.raises(ValueError, match="later release"):
-        kde.__setstate__(kde.__getstate__() | {"format": 2})
+        kde.__setstate__(kde.__getstate__() | {"format": 3})
 
 
 def exported(function, *args):

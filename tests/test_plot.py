@@ -80,13 +80,13 @@ def test_ecdf(ax):
 
 
 @pytest.mark.parametrize("data", [FRAME.eruption, FRAME], ids=["1-D", "2-D"])
-def test_criterion_marks_its_minimum(data, ax):
+def test_criterion_marks_the_default_just_above_its_minimum(data, ax):
     curve, point = plot.criterion(data, ax).lines
     result = jaxkde.select_bandwidth(data)
     assert_allclose(
         point.get_xydata()[0], [result.bandwidth if data.ndim == 1 else 1, result.value], 1e-4
     )
-    assert_allclose(curve.get_xydata()[curve.get_ydata().argmin()], point.get_xydata()[0])
+    assert 1 <= point.get_xdata()[0] / curve.get_xdata()[curve.get_ydata().argmin()] < 1.3
 
 
 def test_bad_requests():

@@ -3,6 +3,8 @@
 import gc
 import logging
 import re
+import subprocess
+import sys
 import weakref
 
 import jax
@@ -18,6 +20,7 @@ FUNCTIONS = {
     "logpdf": lambda p, x, H, w: jaxkde.logpdf(p, x, H, weights=w).sum(),
     "loo_logpdf": lambda p, x, H, w: jaxkde.loo_logpdf(x, H, weights=w).sum(),
     "lscv": lambda p, x, H, w: jaxkde.lscv(x, H, weights=w),
+    "lscv_loss": lambda p, x, H, w: jaxkde.lscv_loss(x, H, weights=w),
     "lscv by fft": lambda p, x, H, w: jaxkde.lscv(x, H, weights=w, method="fft"),
     "grid": lambda p, x, H, w: jaxkde.fit(x, H, weights=w).grid().interpolate(p).sum(),
     "exact fit": lambda p, x, H, w: jaxkde.fit(x, weights=w, method="exact").logpdf(p).sum(),
@@ -65,6 +68,21 @@ def test_every_product_is_pinned_for_cuda(name):
     products = re.findall(r"dot_general.*", traced.lower(lowering_platforms=("cuda",)).as_text())
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
+def test_a_full_matrix_in_a_hundred_dimensions_fits_in_memory():
+    program = """
+import numpy as np, jaxkde
+H = jaxkde.fit(np.random.default_rng(0).normal(size=(1000, 100))).bandwidth
+print(*np.linalg.eigvalsh(H)[[0, -1]] ** 0.5)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], timeout=900)
+    narrowest, widest, kilobytes = map(float, output.split())
+    assert 0.5 < narrowest < widest < 2
+    assert kilobytes < 1.5e6
 
 
 @pytest.mark.slow

@@ -1,19 +1,20 @@
 """The search on sound data: where it ends, and how it behaves under JAX's transforms."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
 import oracle
 import pytest
-from helpers import REFERENCE, assert_same_bandwidth, real_data, widths
+from helpers import REFERENCE, anchor_of, assert_same_bandwidth, real_data, widths
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize
 
 import jaxkde
-from jaxkde import Status, select_bandwidth
+from jaxkde import Reason, Status, select_bandwidth
 
 FAITHFUL = real_data("faithful")
-MINIMUM = REFERENCE["faithful"]["minima"]["full"]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ MINIMUM = REFERENCE["faithful"]["minima"]["full"]
 )
 def test_finds_the_reference_minimum(name, structure, dtype):
     data = real_data(name)
-    result = select_bandwidth(data, structure=structure)
+    result = select_bandwidth(data, criterion="lscv", structure=structure)
     assert result.converged
     assert result.bandwidth.dtype == dtype
     expected = np.array(REFERENCE[name]["minima"][structure])
@@ -36,7 +37,7 @@ def test_scalar_structure_is_in_the_datas_units(rng):
     best = optimize.minimize_scalar(
         lambda h: oracle.lscv(data, h**2 * np.eye(2), w), bounds=(0.2, 3)
     )
-    result = select_bandwidth(data, weights=w, structure="scalar")
+    result = select_bandwidth(data, weights=w, criterion="lscv", structure="scalar")
     assert_allclose(result.bandwidth, best.x**2 * np.eye(2), rtol=2e-3)
 
 
@@ -44,7 +45,8 @@ def test_scalar_structure_is_in_the_datas_units(rng):
 def test_other_optimisers_find_it_too(optimizer, dtype):
     result = select_bandwidth(FAITHFUL, optimizer=optimizer)
     assert result.converged
-    assert_same_bandwidth(result.bandwidth, MINIMUM, 1e-2 if dtype == np.float32 else 1e-3)
+    expected = select_bandwidth(FAITHFUL).bandwidth
+    assert_same_bandwidth(result.bandwidth, expected, 1e-2 if dtype == np.float32 else 1e-3)
 
 
 @pytest.mark.slow
@@ -61,7 +63,7 @@ def test_init_and_trace():
     result = select_bandwidth(FAITHFUL, init=[0.3, 6.0], trace=True, max_steps=40)
     path, steps = result.trace, int(result.steps)
     assert path.bandwidth.shape == (41, 2, 2)
-    assert_allclose(path.bandwidth[0], np.diag([0.09, 36]), rtol=1e-6)
+    assert_allclose(path.bandwidth[0], np.diag([0.09, 36]), rtol=1e-6, atol=1e-7)
     assert_allclose(
         path.value, [oracle.lscv(FAITHFUL, np.asarray(H)) for H in path.bandwidth], 1e-4
     )
@@ -88,12 +90,15 @@ def test_running_out_of_steps_says_so():
 
 
 @pytest.mark.slow
-def test_an_unfinished_guarded_search_gives_the_plug_in():
-    guarded = select_bandwidth(FAITHFUL[:, 0], max_steps=2)
-    assert guarded.status == Status.MAX_STEPS
-    assert_allclose(
-        guarded.bandwidth, select_bandwidth(FAITHFUL[:, 0], criterion="plugin").bandwidth
-    )
+def test_an_unfinished_search_for_lscv_gives_the_default():
+    guarded = select_bandwidth(FAITHFUL[:, 0], criterion="lscv", max_steps=2)
+    assert (guarded.status, guarded.reason) == (Status.MAX_STEPS, Reason.UNFINISHED)
+    assert_allclose(guarded.bandwidth, select_bandwidth(FAITHFUL[:, 0]).bandwidth)
+
+
+def test_the_default_without_its_guard_is_lscv():
+    raw = select_bandwidth(FAITHFUL, guard=False)
+    assert_same_bandwidth(raw.bandwidth, REFERENCE["faithful"]["minima"]["full"], 1e-3)
 
 
 @pytest.mark.parametrize("name", ["faithful", "precip", "quakes"])
@@ -115,7 +120,7 @@ def test_plug_in_matches_oracle(d, rng, x64):
     data, w = rng.normal(size=(120, d)) + 3 * rng.integers(2, size=(120, 1)), 0.5 + rng.random(120)
     result = select_bandwidth(data, weights=w, criterion="plugin")
     assert result.converged
-    assert_same_bandwidth(result.bandwidth, oracle.plug_in(data, w)[0], 1e-6)
+    assert_same_bandwidth(result.bandwidth, oracle.plug_in(data, anchor_of(data, w), w)[0], 1e-6)
 
 
 @pytest.mark.slow
@@ -128,7 +133,9 @@ def test_plug_in_is_near_rs(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("criterion", ["lscv", "plugin", "normal", "mixture", "scv", "likelihood"])
+@pytest.mark.parametrize(
+    "criterion", ["auto", "lscv", "plugin", "normal", "mixture", "scv", "likelihood"]
+)
 def test_bandwidth_follows_units_and_ignores_order_and_absent_rows(criterion, rng):
     data, w = rng.standard_t(2, size=(200, 2)), rng.random(200)
     expected = np.asarray(select_bandwidth(data, weights=w, criterion=criterion).bandwidth)
@@ -148,12 +155,16 @@ def test_a_hundred_dimensions(structure, rng):
 
 
 @pytest.mark.slow
-def test_vmap_matches_a_loop_and_keeps_lanes_apart(rng):
+@pytest.mark.parametrize(
+    ("criterion", "on_ties"), [("auto", Status.CONVERGED), ("lscv", Status.FALLBACK)]
+)
+def test_vmap_matches_a_loop_and_keeps_lanes_apart(criterion, on_ties, rng):
+    search = functools.partial(select_bandwidth, criterion=criterion)
     data = rng.normal(size=(4, 100))
     data[1], data[2], data[3, 0] = np.round(2 * data[1]), 0.1, np.nan
-    batch = jax.vmap(select_bandwidth)(data)
-    assert_array_equal(batch.status, [Status.CONVERGED, Status.FALLBACK, *[Status.INVALID] * 2])
-    expected = [select_bandwidth(x).bandwidth for x in data[:2]]
+    batch = jax.vmap(search)(data)
+    assert_array_equal(batch.status, [Status.CONVERGED, on_ties, *[Status.INVALID] * 2])
+    expected = [search(x).bandwidth for x in data[:2]]
     assert_allclose(batch.bandwidth, [*expected, np.nan, np.nan], rtol=1e-3)
     assert "2 INVALID" in repr(batch)
 

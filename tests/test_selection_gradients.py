@@ -12,7 +12,12 @@ from jaxkde import Status, select_bandwidth
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"guard": False}, {"criterion": "plugin", "structure": "diagonal"}, {"criterion": "normal"}],
+    [
+        {},
+        {"guard": False},
+        {"criterion": "plugin", "structure": "diagonal"},
+        {"criterion": "normal"},
+    ],
     ids=str,
 )
 def test_derivatives_of_the_bandwidth_and_the_value(options, rng, x64):
@@ -28,7 +33,7 @@ def test_derivatives_of_the_bandwidth_and_the_value(options, rng, x64):
 
 @pytest.mark.slow
 def test_gradient_of_a_whole_fit_on_each_route(rng, x64):
-    """One lane converges, one falls back, one falls back onto the floor, and one is invalid."""
+    """One lane is continuous, one has copies, one rests on the floor, and one is invalid."""
     base = rng.normal(size=(4, 80, 2))
     base[1], base[2, :, 0], base[3, :, 0] = base[1, rng.integers(40, size=80)], base[2, :, 0] > 0, 1
     w = np.r_[0.5 + rng.random(78), 0, 0]
@@ -41,7 +46,7 @@ def test_gradient_of_a_whole_fit_on_each_route(rng, x64):
 
     run = jax.jit(lambda t: jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))(t, base))
     (_, status), slope = run(np.zeros(2))
-    assert status.tolist() == [Status.CONVERGED, Status.FALLBACK, Status.FALLBACK, Status.INVALID]
+    assert status.tolist() == [Status.CONVERGED] * 3 + [Status.INVALID]
     differences = np.transpose([(run(e)[0][0] - run(-e)[0][0]) / 2e-4 for e in 1e-4 * np.eye(2)])
     assert np.isfinite(differences[:3]).all()
     assert_allclose(slope, differences, rtol=1e-3)
@@ -59,3 +64,41 @@ def test_gradient_is_right_in_any_units_and_finite_beside_absent_rows(rng):
         assert_allclose(slope(unit * data, w)[0], in_data, atol=1e-3 * np.abs(in_data).max())
     for bad in np.r_[np.inf, data[1:]], np.ones(100):
         assert all(np.isnan(part[:-1]).all() for part in slope(bad, w))
+
+
+@pytest.mark.slow
+def test_gradient_after_a_fallback_is_the_defaults(rng):
+    data = rng.choice(rng.normal(size=60), 100)
+
+    def slope(criterion):
+        def bandwidth(x):
+            result = select_bandwidth(x, criterion=criterion)
+            return result.bandwidth, result.status
+
+        return jax.jit(jax.grad(bandwidth, has_aux=True))(data)
+
+    (fallen, status), (default, _) = slope("lscv"), slope("auto")
+    assert status == Status.FALLBACK
+    assert_allclose(fallen, default, atol=1e-3 * np.abs(default).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("d", "options"),
+    [
+        (16, {"structure": "scalar"}),
+        (4, {"floor": 0.05}),
+        (4, {"floor": 0.05, "structure": "diagonal"}),
+    ],
+    ids=str,
+)
+def test_a_dead_unit_does_not_end_a_training_run(d, options, rng):
+    def size(inputs):
+        activations = jax.nn.relu(inputs).at[:, 3].set(0)
+        H = select_bandwidth(activations, **options).bandwidth
+        return jnp.linalg.slogdet(H)[1], H
+
+    slope, H = jax.jit(jax.grad(size, has_aux=True))(rng.normal(size=(256, d)))
+    assert ((np.diag(H) ** 0.5 >= 0.05) & (np.diag(H) < 1)).all()
+    assert np.isfinite(slope).all()
+    assert np.abs(slope).max() > 0

@@ -54,7 +54,7 @@ def log_without_own(model: Model, ready: Ready) -> Array:
 
 
 def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, ready: Ready) -> Array:
-    """log Σ wⱼ K_H(y − xⱼ), over the rows whose label is not the point's. Points' labels are first."""
+    """log Σ wⱼ K_H(y − xⱼ), over rows of another label. `labels` is (the points', the rows')."""
     return _sum_at(y, labels, model, ready, log=True)
 
 

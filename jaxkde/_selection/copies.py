@@ -6,15 +6,13 @@ distinct. The two are told apart by the *nugget*, as geostatistics calls it: the
 pairs at distance 0, beyond what the pairs a little further apart would lead one to expect.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import log_det, whiten
+from jaxkde._bandwidth import whiten
 from jaxkde._lanes import choose, when
 from jaxkde._linalg import triangular_root
 from jaxkde._summary.ties import Rounding
@@ -36,14 +34,6 @@ _NEGLIGIBLE = 0.25
 _ROUGHLY_LEVEL, _FEWEST_GROUPS = 2.5, 20
 # A lattice is coarse with fewer steps than this to a standard deviation.
 _COARSE = 7
-# Groups of near copies are looked for below a bandwidth this many times finer than the spread calls
-# for. Any closer to that, and they could not be told from the density's own features.
-_FINE = 8
-# Beyond isolated groups the nugget stays level when the kernel doubles. Along a curve it doubles.
-_LEVEL = 1.4
-# Groups of m rows are near copies only if they are this many times m finer than the spread.
-# Coarser ones are narrow peaks of the density.
-_FINER_PER_ROW = 3
 
 
 def merge_copies(
@@ -100,25 +90,3 @@ def nuggets(sums: Engine, kernel: Array) -> Array:
     weights = jax.lax.map(lambda variance: view.affinity(jnp.sqrt(variance) * kernel), variances)
     contrast = (_CONTRAST * _VARIANCES ** (-d / 2)).astype(kernel.dtype)
     return (jnp.stack([weights[:3], weights[2:]]) * contrast[None]).sum(1) / contrast.sum()
-
-
-def fineness(factor: Array, oversmoothed: Array) -> Array:
-    """How many times narrower than the oversmoothed bandwidth, on average over directions."""
-    return jnp.exp((log_det(oversmoothed) - log_det(factor)) / len(factor))
-
-
-def may_resolve_groups(factor: Array, oversmoothed: Array) -> Array:
-    return fineness(factor, oversmoothed) > _FINE
-
-
-def near_copy_radius(sums: Engine, factor: Array, oversmoothed: Array) -> Array:
-    """A factor that spans the groups of near copies that `factor` resolves; or 0, if it does not.
-
-    Groups of √n rows or more are clusters, each with a density of its own.
-    """
-    # The bandwidth is about the groups' own deviation, and their rows are about √(2d) of it apart.
-    radius, n = (2 + 2 * math.sqrt(len(factor))) * factor, 1 / sums.rows.own
-    narrow, wide = n * nuggets(sums, radius)
-    largest = jnp.minimum(jnp.sqrt(n), fineness(factor, oversmoothed) / _FINER_PER_ROW)
-    groups = (wide < _LEVEL * narrow) & (narrow > 0) & (1 + wide < largest)
-    return jnp.where(groups, radius, 0)

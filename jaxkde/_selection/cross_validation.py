@@ -14,6 +14,14 @@ from jaxkde._linalg import diagonal, divide, log
 from jaxkde._sample import mass_of_others
 from jaxkde._sums.interface import Rows
 
+# Copies of rows look the same to a kernel this many times narrower. Real structure does not.
+MUCH_FINER = 50
+
+
+def too_few_neighbours(n: Array, d: int) -> Array:
+    """The fourth root of n^(4/(d+4)), which is about how many rows a sound kernel holds."""
+    return n ** (1 / (d + 4))
+
 
 class _Overlaps(Protocol):
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]: ...

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         return as_matrix(to_factor(bandwidth, self.structure.d)) / self.kernel_ratio
 
     def can_store(self, factor: Array) -> Array:
-        """Whether the dtype can hold its bandwidth: in range, and not lost to a correlation of 1."""
+        """Whether the dtype holds its bandwidth: in range, and not lost to a correlation of 1."""
         factor = stop_gradient(factor)
         recovered = whiten(factor, self.factor(self.bandwidth(factor)))
         return (jnp.abs(jnp.diag(recovered) - 1) < _ROUNDING_ALLOWED).all()

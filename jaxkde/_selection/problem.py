@@ -1,4 +1,4 @@
-"""What a criterion is built from: the rows with any ties dealt with, their scale, and the limits."""
+"""What a criterion is built from: the rows with their ties dealt with, their scale and limits."""
 
 from typing import NamedTuple
 

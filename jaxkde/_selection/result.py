@@ -65,6 +65,7 @@ _REASONS = {
     Reason.AT_FLOOR: "it is as narrow as the floor allows",
 }
 _MOST_COLUMNS_NAMED = 4
+_NOTABLE_COPIES = 1.02  # Fewer are chance collisions of floats.
 
 
 @pytree
@@ -167,7 +168,7 @@ def findings(result: Selection, names: Sequence[object] | None = None) -> list[s
     share, value = ties.atom_share, ties.atom
     if atoms := listed(share, lambda k: f"{names[k]} is {value[k]:.7g} in {share[k]:.0%} of rows"):
         lines += [f"atom: {atoms}" + "; the bandwidth is for the other rows" * bool(ties.left_out)]
-    if ties.copies > 1:
+    if ties.copies > _NOTABLE_COPIES:
         lines += [f"copies: a row occurs {ties.copies:.3g} times on average; copies counted as one"]
     return lines
 

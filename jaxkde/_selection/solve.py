@@ -10,10 +10,11 @@ from jax.lax import stop_gradient
 from jaxkde._arrays import poison
 from jaxkde._bandwidth import is_wider
 from jaxkde._lanes import when
-from jaxkde._selection.copies import may_resolve_groups, near_copy_radius
 from jaxkde._selection.criteria import recipe_for
-from jaxkde._selection.criteria.amise import Estimate
+from jaxkde._selection.criteria.amise import Estimate, variance
+from jaxkde._selection.cross_validation import too_few_neighbours
 from jaxkde._selection.driver import Criterion, Minimum, minimise
+from jaxkde._selection.near_copies import deepest, group_radius, may_resolve_groups
 from jaxkde._selection.plan import Plan, Request
 from jaxkde._selection.problem import Problem, pose
 from jaxkde._selection.reference import normal_ratio
@@ -25,7 +26,7 @@ _REMARKABLE = 50
 
 class Found(NamedTuple):
     selection: Selection
-    last: Array  # The factor where the search ended, even if it collapsed.
+    last: Array  # The factor where the search ended, even if it collapsed; or a finer and better.
     fine: Array  # Whether that is narrow enough to be resolving near copies.
     wrapped: Array  # The weight that an FFT lattice for the bandwidth cannot hold.
 
@@ -33,7 +34,8 @@ class Found(NamedTuple):
 def solve(request: Request, radius: Array | None, *, plan: Plan) -> Found:
     """`radius` is as for `pose`."""
     recipe = recipe_for(plan.criterion)
-    problem = pose(request, radius, plan, untie=recipe.untie and plan.guard)
+    untie = recipe.untie and plan.guard
+    problem = pose(request, radius, plan, untie=untie)
     criterion, ok, trace = recipe.build(problem, plan), problem.ok, None
     if isinstance(criterion, Estimate):
         factor, value, steps = criterion.factor, criterion.amise, jnp.int32(0)
@@ -54,19 +56,22 @@ def solve(request: Request, radius: Array | None, *, plan: Plan) -> Found:
     status = first_of((~ok, Status.INVALID), otherwise=status)
     reason = first_of((~ok, Reason.NONE), otherwise=reason)
     bandwidth = plan.bandwidth(factor) + nan
-    sums, factor, oversmoothed = stop_gradient((problem.sums, factor, problem.oversmoothed))
-    return Found(
-        Selection(bandwidth, value + nan, steps, status, reason, trace, problem.ties),
-        last,
-        ok & may_resolve_groups(last, oversmoothed),
-        jnp.where(ok, sums.near(factor).wrapped, 0).astype(x.dtype),
-    )
+    selection = Selection(bandwidth, value + nan, steps, status, reason, trace, problem.ties)
+
+    problem, factor, value = stop_gradient((problem, factor, value))
+    # The value of "auto" is LSCV, and −LSCV / V counts the rows that share a kernel.
+    neighbours = -value / variance(factor, problem.n)
+    sparse = plan.criterion == "auto" and neighbours < too_few_neighbours(problem.n, len(x))
+    if untie:
+        last = deepest(problem, last)
+    wrapped = jnp.where(ok, problem.sums.near(factor).wrapped, 0).astype(x.dtype)
+    return Found(selection, last, ok & may_resolve_groups(problem, last, sparse), wrapped)
 
 
 def find_near_copies(request: Request, last: Array, *, plan: Plan) -> Array:
     """The radius of the near copies that the factor `last` resolves, or 0."""
     problem = pose(stop_gradient(request), None, plan, untie=True)
-    return near_copy_radius(problem.sums, last, problem.oversmoothed)
+    return group_radius(problem, last)
 
 
 def value_at(request: Request, bandwidth: Array, *, plan: Plan) -> Array:

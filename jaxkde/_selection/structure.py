@@ -54,7 +54,7 @@ class Structure:
         return dot(factor, factor_from_params(jnp.zeros_like(factor).at[self.entries].set(step)))
 
     def symmetric(self, slope: Array) -> Array:
-        """The symmetric matrix S in this structure for which `slope` is that of tr(S·move(I, ·))."""
+        """The symmetric S in this structure for which `slope` is that of tr(S·move(I, ·))."""
         slope = slope / self.d if self.name == "scalar" else slope
         lower = jnp.zeros((self.d, self.d), slope.dtype).at[self.entries].set(slope)
         return lower + jnp.tril(lower, -1).T

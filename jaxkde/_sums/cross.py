@@ -64,7 +64,7 @@ def weighted_sum(
 
 
 def label_neighbourhoods(u: Array, weights: Array) -> Array:
-    """Labels that two of the columns (d, n) share if the same rows lie within distance 1 of each."""
+    """For columns (d, n), labels that two rows share if the same rows lie within 1 of each."""
 
     def tile_sum(a: _Rows, b: _Points) -> Array:
         near = (tiles.squared_distance(a.at.x, b.at.x) <= 1) & (a.unit > 0)[:, None]

@@ -53,7 +53,7 @@ def criterion(
     structure: str = "full",
     **style: Any,
 ) -> "Axes":
-    """LSCV against h, with the selected h marked. `style` is for `Axes.plot`.
+    """LSCV against h, with the default's h marked. `style` is for `Axes.plot`.
 
     For more than one column, against a multiple of the selected kernel's width.
     """
@@ -66,8 +66,8 @@ def criterion(
     colour = ax.plot(h * multiples, values, **style)[0].get_color()
     at = values[len(values) // 2]
     ax.plot(h, at, "o", color=colour)
-    status = Status(int(kde.selection.status)).name.lower()
-    ax.annotate(status, (h, at), (0, 14), textcoords="offset points", ha="center")
+    status = "selected" if kde.selection.converged else Status(int(kde.selection.status)).name
+    ax.annotate(status.lower(), (h, at), (0, 14), textcoords="offset points", ha="center")
     ax.set_xscale("log")
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter("")

@@ -28,7 +28,7 @@ from jaxkde._sums.engines import engine
 from jaxkde._sums.interface import View
 
 # b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
-# close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. With twice as much, little changes.
+# close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
 _STIFFNESS, _STIFFNESS_PER_PARAMETER = 5.0, 0.2
 
 

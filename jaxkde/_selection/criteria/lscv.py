@@ -7,7 +7,7 @@ from jax.lax import stop_gradient
 
 from jaxkde._lanes import when
 from jaxkde._linalg import diagonal
-from jaxkde._selection.cross_validation import CrossValidation
+from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation, too_few_neighbours
 from jaxkde._selection.driver import Criterion
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.problem import Problem
@@ -17,8 +17,6 @@ from jaxkde._sums.interface import Engine, View
 # Halving a sound bandwidth raises LSCV by at least this share of the rise in V. Copies of rows
 # cancel that rise.
 _CLIMB = 0.6
-# They do so at every scale, but real structure does not at one this many times finer.
-_MUCH_FINER = 50
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -52,10 +50,9 @@ def _judge(lscv: CrossValidation, sums: Engine, factor: Array) -> Array:
         state = when(~state[0], halve, state)
         return state, state[1]
 
-    start, shrinks = (jnp.array(False), 0 * lscv.own), jnp.array([1, _MUCH_FINER], factor.dtype)
+    start, shrinks = (jnp.array(False), 0 * lscv.own), jnp.array([1, MUCH_FINER], factor.dtype)
     (climbs, _), (neighbours, _) = jax.lax.scan(measure, start, shrinks)
-    # A smooth density's kernel holds about n^(4/(d+4)) rows. The fourth root of that is too few.
-    few = ~(neighbours >= lscv.own ** (-1 / (d + 4)))
+    few = ~(neighbours >= too_few_neighbours(1 / lscv.own, d))
     return first_of(
         (~climbs, Reason.REPEATED_ROWS), (few, Reason.FEW_NEIGHBOURS), otherwise=Reason.NONE
     )

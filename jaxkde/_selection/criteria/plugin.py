@@ -1,7 +1,7 @@
 """The two-stage plug-in: minimises the asymptotic MISE, with Ψ estimated from the rows.
 
-Ψ sums the fourth derivatives of a pilot Gaussian over all pairs. That pilot's width comes from a sum
-of sixth derivatives, whose own pilot is a normal reference. Both have the anchor's shape.
+Ψ sums the fourth derivatives of a pilot Gaussian over all pairs. That pilot's width comes from a
+sum of sixth derivatives, whose own pilot is a normal reference. Both have the anchor's shape.
 """
 
 import math

@@ -1,0 +1,71 @@
+"""Near copies of rows, such as repeat readings of a site with a little noise.
+
+They show only after a search, as a bandwidth about as narrow as that noise. Real structure can be
+as narrow, but it is not made of many small groups with nothing between them.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._bandwidth import is_wider, log_det, whiten
+from jaxkde._lanes import when
+from jaxkde._linalg import norm, triangular_root
+from jaxkde._selection.copies import nuggets
+from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation
+from jaxkde._selection.problem import Problem
+
+# A bandwidth's *fineness* is how many times narrower it is than the oversmoothed one.
+# Up to this fineness it is harmless, whatever has caused it.
+_ORDINARY = 2
+# The density's own narrow peaks are seldom finer than this.
+_FINE = 25
+# Groups of under this many rows are suspected from this fineness on, if kernels hold few rows.
+_SMALL_GROUP, _FINE_FOR_SMALL_GROUPS = 4, 3
+# Beyond isolated groups the nugget stays level when the kernel doubles. Along a curve it doubles.
+_LEVEL = 1.4
+
+
+def deepest(problem: Problem, factor: Array) -> Array:
+    """A much finer factor if LSCV is lower there, or else this one.
+
+    A descent toward the groups' own width can be held up on the way by a chance minimum.
+    """
+    lscv, finer = CrossValidation.of(problem.sums.rows), factor / MUCH_FINER
+
+    def is_lower() -> Array:
+        both = jnp.stack([finer, factor])
+        narrow, wide = jax.lax.map(lambda at: lscv.over_variance(problem.sums, at), both)
+        return narrow < wide * float(MUCH_FINER) ** -len(factor)
+
+    suspect = _fineness(problem, factor) > _ORDINARY
+    suspect &= is_wider(finer, jnp.diag(problem.limits.narrowest))
+    return jnp.where(when(suspect, is_lower, jnp.array(False)), finer, factor)
+
+
+def may_resolve_groups(problem: Problem, factor: Array, sparse: Array | bool) -> Array:
+    """`sparse` is whether its kernels hold too few rows for a smooth density."""
+    return _fineness(problem, factor) > jnp.where(sparse, _FINE_FOR_SMALL_GROUPS, _FINE)
+
+
+def group_radius(problem: Problem, factor: Array) -> Array:
+    """A factor that spans the groups of near copies that `factor` resolves; or 0, if it does not.
+
+    Groups of √n rows or more are clusters, each with a density of its own.
+    """
+    d, n, fineness = len(factor), problem.n, _fineness(problem, factor)
+    # A few groups can give the factor any shape, so it is averaged with the data's own.
+    rounder = norm(whiten(problem.root, factor).ravel()) / math.sqrt(d) * problem.root
+    factor = triangular_root(jnp.concatenate([factor, rounder], 1)) / math.sqrt(2)
+    # The bandwidth is about the groups' own deviation, and their rows are about √(2d) of it apart.
+    # But a kernel as wide as the oversmoothed one would see the density itself.
+    radius = jnp.minimum(2 + 2 * math.sqrt(d), _fineness(problem, factor)) * factor
+    narrow, wide = n * nuggets(problem.sums, radius)
+    isolated = (fineness > _FINE) & (wide < _LEVEL * narrow) & (1 + wide < jnp.sqrt(n))
+    return jnp.where((narrow > 0) & (isolated | (1 + narrow < _SMALL_GROUP)), radius, 0)
+
+
+def _fineness(problem: Problem, factor: Array) -> Array:
+    return jnp.exp((log_det(problem.oversmoothed) - log_det(factor)) / len(factor))

@@ -1,0 +1,47 @@
+"""The pieces that a search is made from."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import anchor_of, assert_same_bandwidth, random_covariance, widths
+from numpy.testing import assert_allclose
+
+from jaxkde._selection.limits import widen
+from jaxkde._selection.structure import Structure
+from jaxkde._summary.tally import tally
+from jaxkde._summary.ties import find_atoms, find_rounding
+from jaxkde._sums.order import quantiles
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spacing", [0, 30, 1000])
+def test_the_anchor_is_the_covariance_within_clusters(spacing, rng):
+    within, centres = random_covariance(rng, 3), spacing * rng.normal(size=(3, 3))
+    data = rng.multivariate_normal(np.zeros(3), within, 3000) + np.repeat(centres, 1000, 0)
+    assert_same_bandwidth(anchor_of(data), within, 0.15)
+
+
+def test_widening_changes_only_the_narrow_directions(rng, x64):
+    factor, floor = np.tril(rng.normal(size=(3, 3)), -1) + np.eye(3), np.array([2.0, 0, 0.1])
+    wider = widen(factor, floor, Structure("full", 3))
+    relative = np.linalg.solve(factor, np.diag(floor))
+    expected = np.maximum(np.linalg.svd(relative, compute_uv=False), 1)[::-1]
+    assert_allclose(widths(wider @ wider.T, factor @ factor.T), expected, rtol=1e-9)
+
+
+def test_quartiles_match_numpy(rng, dtype):
+    x, w = rng.normal(size=(3, 101)).astype(dtype), (rng.random(101) > 0.2) * rng.random(101)
+    expected = np.quantile(x, [0.25, 0.75], axis=1, weights=w, method="inverted_cdf")
+    assert_allclose(
+        quantiles(jnp.asarray(x), jnp.asarray(w / w.sum()), jnp.array([0.25, 0.75])), expected
+    )
+
+
+def test_rounding_step(rng, dtype):
+    x = rng.normal(size=50_000)
+    blurred = np.round(x, 1) + 1e-8 * rng.normal(size=x.shape)
+    columns = jnp.asarray(np.stack([np.round(x, 2), blurred, x]))
+    values = tally(columns, jnp.ones_like(columns[0]), None)
+    step, regular = find_rounding(values, find_atoms(values), jnp.ones(3))
+    assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
+    assert regular.tolist() == [True, True, False]
