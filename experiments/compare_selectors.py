@@ -1,25 +1,24 @@
-"""Every criterion and structure on the 27 test mixtures, as ISE over the best possible ISE."""
+"""Every criterion on normal mixtures in 1 to 10 dimensions: its ISE, and held-out likelihood."""
 
 import itertools
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from mixtures import MIXTURES
 from study import Study, table
 from tqdm import tqdm
 
 import jaxkde
-from jaxkde.theory import NormalMixture, marron_wand, wand_jones
+from jaxkde.theory import NormalMixture
 
-N, KS_RUNS = 500, 2
+N, FEW, FRESH, KS_RUNS = 500, 100, 2000, 2
 KINDS = ["continuous", "rounded", "resampled"]
-CRITERIA = ["lscv", "plugin", "scv", "mixture", "likelihood", "normal"]
-MIXTURES = {f"MW{k}": marron_wand(k) for k in range(1, 16)}
-MIXTURES |= {f"WJ{letter}": wand_jones(letter) for letter in "ABCDEFGHIJKL"}
+CRITERIA = ["auto", "lscv", "plugin", "scv", "mixture", "likelihood", "normal"]
 # Reads a sample of one or two columns, and prints three covariances, or NaN for each that fails.
 KS = f"""
     x <- matrix(scan("stdin", quiet = TRUE), nrow = {N}, byrow = TRUE)
@@ -45,6 +44,12 @@ def least_ise(truth: NormalMixture, x: jax.Array, init: jax.Array) -> jax.Array:
     return jaxkde.select_bandwidth(x, criterion=truth.ise, init=init, guard=False).value
 
 
+@jax.jit
+def scores(truth: NormalMixture, x: jax.Array, H: jax.Array, fresh: jax.Array) -> tuple:
+    """The ISE and the held-out log-likelihood. Under jit, a singular H from ks gives NaN."""
+    return truth.ise(x, H), jaxkde.logpdf(fresh, x, H).mean()
+
+
 def by_ks(x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     text, d = " ".join(map(str, x.ravel().tolist())), x.size // N
     run = subprocess.run(
@@ -54,62 +59,99 @@ def by_ks(x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     return zip(["ks::Hlscv", "ks::Hpi", "ks::Hscv"], matrices, strict=True)
 
 
-def trial(truth: NormalMixture, x: np.ndarray, structures: list[str], ks: bool) -> pd.DataFrame:
+def trial(
+    truth: NormalMixture, x: np.ndarray, fresh: jax.Array, searches: list[tuple[str, str]], ks: bool
+) -> pd.DataFrame:
     choices = [(name, "full", H, False) for name, H in (by_ks(x) if ks else ())]
-    for criterion, structure in itertools.product(CRITERIA, structures):
+    for criterion, structure in searches:
         result = jaxkde.select_bandwidth(x, criterion=criterion, structure=structure)
         fell_back = int(result.status) == jaxkde.Status.FALLBACK
         choices.append((criterion, structure, result.bandwidth, fell_back))
     frame = pd.DataFrame(choices, columns=["criterion", "structure", "H", "fallback"])
-    # Under jit, a singular matrix from ks gives NaN and not an error.
-    ise = np.array([jax.jit(NormalMixture.ise)(truth, x, H) for H in frame.H])
+    ise, held_out = np.transpose([scores(truth, x, H, fresh) for H in frame.H])
+    scott = np.atleast_2d(np.cov(x.T)) * len(x) ** (-2 / (x[0].size + 4))
     start = np.asarray(frame.H[np.nanargmin(ise)])
     start = start if x.ndim == 2 else start.item() ** (0.5 if start.ndim else 1)
-    return frame.assign(log_ratio=np.log(ise / least_ise(truth, x, np.float32(start))))
+    return frame.assign(
+        log_ratio=np.log(ise / least_ise(truth, x, np.float32(start))),
+        gain=held_out - float(scores(truth, x, scott, fresh)[1]),
+    )
 
 
-def summary(results: pd.DataFrame, d: int) -> None:
-    """Geometric means. The mixtures are fixed, so only the spread within each is an error."""
-    rows = []
-    for labels, group in results[results.d == d].groupby(["criterion", "structure"], sort=False):
-        rows.append([*labels[:d]])
-        for kind in KINDS:
-            logs = group[group.kind == kind].groupby("mixture").log_ratio
-            mean, error = np.exp(logs.mean().mean()), np.linalg.norm(logs.sem()) / len(logs)
-            tail, failed = np.exp(logs.obj.quantile(0.95)), logs.obj.isna().sum()
-            cell = f"{mean:.2f} ± {mean * error:.2f} ({tail:.1f})" if mean < 100 else "over 100"
-            rows[-1].append(cell + (f", and {failed} singular" if failed else ""))
-    table([*[f"d = {d}", "structure"][:d], *KINDS], rows)
+def compare(names: list[str], runs: int, criteria: list[str], ks: bool) -> Iterator[pd.DataFrame]:
+    full = [(criterion, "full") for criterion in criteria]
+    # Structures are compared in two dimensions, for the default.
+    restricted = [("auto", "diagonal"), ("auto", "scalar")] * (criteria == CRITERIA)
+    for number, (name, run) in enumerate(tqdm(list(itertools.product(names, range(runs))))):
+        truth, key = padded(MIXTURES[name]), jax.random.key(number)
+        x = np.asarray(truth.sample(key, N), float)
+        d, fresh = x[0].size, truth.sample(jax.random.fold_in(key, 1), FRESH)
+        samples = versions(x, np.random.default_rng(number)) if d <= 2 else {"continuous": x}
+        labels = {"mixture": name, "d": d, "run": run}
+        for kind, data in samples.items():
+            searches = full[:1] + restricted * (d == 2) + full[1:]
+            frame = trial(truth, data, fresh, searches, ks and d <= 2 and run < KS_RUNS)
+            yield frame.assign(n=N, kind=kind, **labels)
+        yield trial(truth, x[:FEW], fresh, full, False).assign(n=FEW, kind="continuous", **labels)
+
+
+def geometric_mean(group: pd.DataFrame) -> str:
+    """The mixtures are fixed, so only the spread within each is an error."""
+    logs = group.groupby("mixture").log_ratio
+    mean, error = np.exp(logs.mean().mean()), np.linalg.norm(logs.sem()) / len(logs)
+    tail, failed = np.exp(group.log_ratio.quantile(0.95)), group.log_ratio.isna().sum()
+    cell = f"{mean:.2f} ± {mean * error:.2f} ({tail:.1f})" if mean < 100 else "over 100"
+    return cell + (f", and {failed} singular" if failed else "")
+
+
+def median_gain(group: pd.DataFrame) -> str:
+    return f"{group.gain.median():+.2f} ({(group.gain < -0.5).mean():.0%})"
+
+
+def show(corner: str, results: pd.DataFrame, by: str, cell: Callable[[pd.DataFrame], str]) -> None:
+    """A row for each search, and a column for each value of `by`."""
+    rows = [
+        [criterion if structure == "full" else f"{criterion}, {structure}"]
+        + [cell(group) for _, group in search.groupby(by, sort=False)]
+        for (criterion, structure), search in results.groupby(
+            ["criterion", "structure"], sort=False
+        )
+    ]
+    table([corner, *(f"d = {v}" if by == "d" else v for v in results[by].unique())], rows)
 
 
 with Study(__doc__) as study:
     names, runs = (["WJE"], 2) if study.quick else (list(MIXTURES), 20)
-    has_ks, frames = bool(shutil.which("Rscript")) and not study.quick, []
-    for number, (name, run) in enumerate(tqdm(list(itertools.product(names, range(runs))))):
-        truth = padded(MIXTURES[name])
-        x = np.asarray(truth.sample(jax.random.key(number), N), float)
-        structures = ["full"] if x.ndim == 1 or study.quick else ["full", "diagonal", "scalar"]
-        for kind, data in versions(x, np.random.default_rng(number)).items():
-            frame = trial(truth, data, structures, has_ks and run < KS_RUNS)
-            frames.append(frame.assign(mixture=name, d=x.ndim, run=run, kind=kind))
-    results = pd.concat(frames)
+    criteria = CRITERIA[:3] if study.quick else CRITERIA
+    has_ks = bool(shutil.which("Rscript")) and not study.quick
+    results = pd.concat(compare(names, runs, criteria, has_ks))
     ours = results[results.criterion.isin(CRITERIA)]
     study.expect(ours.log_ratio > -1e-3, "that every ISE is finite, and no less than the best")
+    default = ours[ours.criterion == "auto"]
+    study.expect(~default.fallback, "that the default needs no fallback")
 
     print("Geometric mean ± standard error (95th percentile) of the ISE over the best possible.")
-    for d in results.d.unique():
-        summary(ours, d)
-    shares = ours[(ours.criterion == "lscv") & (ours.structure == "full")].groupby("kind").fallback
-    print("LSCV fell back on", ", ".join(f"{shares.mean()[k]:.1%} of {k}" for k in KINDS))
+    tied = results[(results.n == N) & (results.d <= 2)]
+    for d, group in tied[tied.criterion.isin(CRITERIA)].groupby("d"):
+        show(f"d = {d}", group, "kind", geometric_mean)
+    plain = ours[(ours.kind == "continuous") & (ours.structure == "full")]
+    for n, group in plain.groupby("n", sort=False):
+        show(f"n = {n}", group[(group.d > 2) | (n == FEW) | study.quick], "d", geometric_mean)
+    print("Median held-out gain on Scott's rule, in nats a point (runs that lose over half a nat).")
+    for n, group in plain.groupby("n", sort=False):
+        show(f"n = {n}", group, "d", median_gain)
+    shares = tied[tied.criterion == "lscv"].groupby("kind").fallback.mean()
+    print("LSCV fell back on", ", ".join(f"{shares[kind]:.1%} of {kind}" for kind in KINDS))
     print(f"Beside ks, on {KS_RUNS} runs of each mixture:" if has_ks else "ks was not run.")
-    shared = (results.run < KS_RUNS) & (results.structure == "full")
-    for d in results.d.unique() if has_ks else ():
-        summary(results[shared & ~results.criterion.isin(CRITERIA[3:])], d)
+    shared = (tied.run < KS_RUNS) & (tied.structure == "full") & ~tied.criterion.isin(CRITERIA[4:])
+    for d, group in tied[shared].groupby("d") if has_ks else ():
+        show(f"d = {d}", group, "kind", geometric_mean)
 
-    figure, panels = plt.subplots(3, figsize=(13, 7.5), sharex=True)
+    figure, panels = plt.subplots(3, figsize=(13, 8.5), sharex=True)
     for ax, kind in zip(panels, KINDS, strict=True):
-        chosen = ours[(ours.kind == kind) & (ours.structure == "full")]
-        cells = np.exp(chosen.pivot_table("log_ratio", "criterion", "mixture").loc[CRITERIA, names])
+        chosen = tied[(tied.kind == kind) & (tied.structure == "full")]
+        names = list(chosen.mixture.unique())
+        cells = np.exp(chosen.pivot_table("log_ratio", "criterion", "mixture").loc[criteria, names])
         ax.imshow(cells, cmap="OrRd", norm="log", vmin=1, vmax=8, aspect="auto")
         for (i, j), value in np.ndenumerate(cells):
             ax.text(
@@ -121,7 +163,7 @@ with Study(__doc__) as study:
                 size=8,
                 c="kw"[int(value > 4)],
             )
-        ax.set_yticks(range(len(CRITERIA)), CRITERIA)
+        ax.set_yticks(range(len(criteria)), criteria)
         ax.set_xticks(range(len(names)), names, size=8)
         ax.set_title(f"{kind} data: ISE over the best possible", size=10)
     study.save(figure, "selectors")

@@ -39,7 +39,7 @@ def lscv(data, H, weights=None):
 
 
 def steadied_lscv(data, H, anchor, weights=None):
-    """The default criterion J, for data without ties and where LSCV + SE < 0."""
+    """The default criterion J, for data without ties, LSCV + SE < 0 and H not oversmoothed."""
     w, d = normalised(weights, len(data)), data.shape[1]
     n, value = 1 / (w @ w), lscv(data, H, w)
 

@@ -70,6 +70,14 @@ def test_repeat_readings_get_the_bandwidth_of_their_sites(readings, d, rng):
         assert_within(2, select_bandwidth(data).bandwidth, select_bandwidth(sites).bandwidth)
 
 
+@pytest.mark.parametrize("noise", [1e-7, 3e-7, 1e-6, 3e-6, 1e-5])
+def test_copies_that_differ_in_their_last_digits(noise, rng):
+    for x in rng.normal(size=(10, 300, 1)):
+        data = rng.choice(x, 300)
+        blurred = select_bandwidth(data + noise * rng.normal(size=data.shape))
+        assert_within(2, blurred.bandwidth, select_bandwidth(data).bandwidth)
+
+
 @pytest.mark.parametrize("decimals", [9, 1])
 def test_a_no_data_code(decimals, rng):
     data = np.round(rng.normal(15, 3, 2000), decimals)
@@ -109,10 +117,11 @@ def test_a_thin_ring(rng):
 @pytest.mark.parametrize("criterion", ["auto", "plugin", "scv"])
 @pytest.mark.parametrize(("d", "n"), [(10, 250), (5, 60), (4, 200)])
 def test_three_clusters_among_few_rows(d, n, criterion, rng):
+    one = jaxkde.theory.NormalMixture([1], np.zeros((1, d)), np.eye(d)[None])
+    suits_one = one.optimal_bandwidth(n // 3, "scalar")
     for spacing in 30, 1000:
         centres = spacing * rng.normal(size=(3, d))
         data = rng.normal(size=(n, d)) + centres[np.arange(n) % 3]
-        suits_one = (4 / (n / 3 * (d + 2))) ** (2 / (d + 4)) * np.eye(d)
         assert_within(2, select_bandwidth(data, criterion=criterion).bandwidth, suits_one)
 
 
@@ -173,7 +182,8 @@ def test_resampled_distant_clusters(d, rng):
     data = rng.choice(rng.normal(size=(1000, d)) + 1e3 * (np.arange(1000) % 2)[:, None], 1000)
     result = select_bandwidth(data)
     assert result.converged
-    assert_same_bandwidth(result.bandwidth, 500 ** (-2 / (d + 4)) * np.eye(d), 0.35)
+    # A resample of 500 rows is worth 250.
+    assert_same_bandwidth(result.bandwidth, 250 ** (-2 / (d + 4)) * np.eye(d), 0.35)
 
 
 def test_outliers_and_heavy_tails(rng):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from helpers import anchor_of, assert_same_bandwidth, real_data, scott, widths
+from helpers import REFERENCE, anchor_of, assert_same_bandwidth, real_data, scott, widths
 from numpy.testing import assert_allclose
 from scipy import optimize
 
@@ -42,12 +42,11 @@ def test_an_ordinary_fit_reports_nothing_amiss(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["faithful", "galaxies", "iris", "precip", "quakes", "unicef"])
-def test_real_data_converge(name):
-    data = real_data(name)
-    result = select_bandwidth(data)
+def test_real_data_converge_between_lscv_and_rs_plug_in(name):
+    result, reference = select_bandwidth(real_data(name)), REFERENCE[name]
     assert result.converged
-    ratio = widths(result.bandwidth, scott(data))
-    assert ((ratio > 0.05) & (ratio < 1.5)).all()
+    assert widths(result.bandwidth, reference["H"]).max() < 2
+    assert widths(result.bandwidth, reference["minima"]["full"] or reference["H"]).min() > 0.5
 
 
 @pytest.mark.slow
@@ -89,6 +88,12 @@ def test_a_floor_admits_constant_and_collinear_columns(rng):
         H = np.asarray(result.bandwidth, float)
         assert_allclose(np.sqrt(across @ H @ across), 0.01, rtol=0.02)
         assert 0.15 < H[0, 0] ** 0.5 < 0.6
+
+
+def test_a_column_of_flags_leaves_the_other_its_bandwidth(rng):
+    H = select_bandwidth(np.c_[rng.normal(size=500), rng.random(500) < 0.5]).bandwidth
+    assert 0.2 < H[0, 0] ** 0.5 < 0.5
+    assert_allclose(H[1, 1] ** 0.5, 0.5, rtol=0.02)
 
 
 @pytest.mark.slow

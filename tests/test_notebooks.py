@@ -36,7 +36,8 @@ def test_progress_shows_a_bar_and_changes_nothing(capsys):
     watched = jaxkde.fit(FRAME, progress=True).selection
     last = capsys.readouterr().err.split("\r")[-1]
     assert "100%" in last
-    assert f"step {quiet.steps}, criterion {quiet.value:.4f}" in last
+    shown = last.split(f"step {quiet.steps}, criterion ")[1]
+    assert_allclose(float(shown), quiet.value, rtol=1e-5)
     assert_allclose(watched.bandwidth, quiet.bandwidth, rtol=1e-4)
 
 

@@ -67,9 +67,12 @@ def anchor(problem: Problem, structure: Structure) -> Array:
     def turn(state: _State) -> _State:
         a = jnp.where(state.exploring, sharp, steady)
         pilot = pilot_for(state.root, a)
-        root = _covariance_within(problem.sums, pilot, a, structure)
+        root, room = _covariance_within(problem.sums, pilot, a, structure)
         usable = jnp.isfinite(root).all()
         root = jnp.where(usable, root, state.root)
+        # Shrinking further would resolve single rows and their copies.
+        shrinkage = log_det(pilot) - log_det(pilot_for(root, a))
+        root *= jnp.exp(jnp.where(usable, jnp.maximum(shrinkage - room, 0), 0) / d)
         root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
         moved, turns = ~is_close(pilot_for(root, a), pilot, _SETTLED), state.turns + 1
         exploring = state.exploring & moved & (turns < _EXPLORING_TURNS)
@@ -90,8 +93,13 @@ def anchor(problem: Problem, structure: Structure) -> Array:
     return jnp.where(when(shrunk, holds_clusters, jnp.array(True)) & ~flat, root, problem.root)
 
 
-def _covariance_within(sums: Engine, pilot: Array, a: Array, structure: Structure) -> Array:
-    """A root of Σ from one pilot, for which normal rows would have K = (2/a)Σ. NaN if it fails."""
+def _covariance_within(
+    sums: Engine, pilot: Array, a: Array, structure: Structure
+) -> tuple[Array, Array]:
+    """A root of Σ, or NaN, from one pilot for which normal rows would have K = (2/a)Σ.
+
+    Also how far the pilot's log volume can fall before rows have under √n/2 neighbours.
+    """
     d, n, view = structure.d, 1 / sums.rows.own, sums.near(pilot)
     identity = jnp.eye(d, dtype=pilot.dtype)
     # The slope of Σ wᵢwⱼ exp(−|u|²/2) in the pilot is the same sum of uuᵀ.
@@ -111,11 +119,8 @@ def _covariance_within(sums: Engine, pilot: Array, a: Array, structure: Structur
     ratio = dot(spread, dot(undo.T, undo)) * normal_gap / normal_spread
     change, positive = _root_if_definite(ratio + _RIDGE * identity)
 
-    # Shrinking to where rows have under √n neighbours would resolve single rows and their copies.
-    fewest = jnp.minimum(normal_neighbours, jnp.sqrt(n)) / 2
-    change *= jnp.exp(jnp.maximum(jnp.log(fewest / neighbours) - log_det(change), 0) / d)
-    root = jnp.sqrt(a / 2) * dot(pilot, change)
-    return jnp.where(reaches & definite & positive, root, jnp.nan)
+    root = jnp.where(reaches & definite & positive, jnp.sqrt(a / 2) * dot(pilot, change), jnp.nan)
+    return root, jnp.log(2 * neighbours / jnp.minimum(normal_neighbours, jnp.sqrt(n)))
 
 
 def _root_if_definite(matrix: Array) -> tuple[Array, Array]:

@@ -30,7 +30,9 @@ _VARIANCES, _CONTRAST = np.array([1.0, 2.0, 4.0]), np.array([2.0, -3.0, 1.0])
 _ACCOUNTED = 0.2
 # A nugget under this share of the own pairs' weight may be noise.
 _NEGLIGIBLE = 0.25
-# The same test on a lattice allows for more noise, and asks for this many groups of copies.
+# Beyond isolated groups the nugget stays level when the kernel doubles. Along a curve it doubles.
+LEVEL = 1.4
+# On a lattice that test allows for more noise, and asks for this many groups of copies.
 _ROUGHLY_LEVEL, _FEWEST_GROUPS = 2.5, 20
 # A lattice is coarse with fewer steps than this to a standard deviation.
 _COARSE = 7
@@ -60,8 +62,11 @@ def merge_copies(
     # A single pair of copies can outweigh all the others in many dimensions.
     noise = SKETCH_NOISE if fft else 16 * jnp.finfo(w.dtype).eps
     tied = jnp.where(tied > noise * rows.own, tied, 0)
-    none = jnp.zeros(2, w.dtype)
-    excess, wide = when(near | (tied > 0), lambda: nuggets(engine(rows, fft=fft), kernel), none)
+    none, off_lattice = jnp.zeros(2, w.dtype), ~rounding.regular.all()
+    suspect = near | (tied > 0) | ((rounding.step > 0) & ~rounding.regular).any()
+    excess, wide = when(suspect, lambda: nuggets(engine(rows, fft=fft), kernel), none)
+    # Noise in the last few digits leaves only some of the copies equal.
+    near |= off_lattice & (excess > 2 * tied) & (wide < LEVEL * excess)
     accounted = (tied > 0) & (
         jnp.abs(jnp.where(near, excess, jnp.minimum(excess, tied)) - tied) < _ACCOUNTED * tied
     )
@@ -69,7 +74,7 @@ def merge_copies(
     # kernel, or comes from a few places, or is a small part of the ties on a coarse lattice.
     level = (wide < _ROUGHLY_LEVEL * excess) & (excess < _ROUGHLY_LEVEL * wide)
     credible = level & (excess < 1 / _FEWEST_GROUPS) & (accounted | (_COARSE * step < sd).any())
-    genuine = near | ~rounding.regular.all() | credible
+    genuine = near | off_lattice | credible
     excess = jnp.where(genuine, jnp.where(near, excess, jnp.minimum(excess, tied)), 0)
 
     # Skipping pairs by label is exact, where taking their weight away again would cancel.
@@ -80,7 +85,7 @@ def merge_copies(
         (rows.own + tied, jnp.zeros_like(tied), labels),
         (rows.own + excess, rows.ties - excess, rows.numbers),
     )
-    return Rows(x, w, rows.bounds, *merged), ~by_label & (2 * excess <= tied)
+    return Rows(x, w, rows.bounds, *merged), ~(by_label | near) & (2 * excess <= tied)
 
 
 def nuggets(sums: Engine, kernel: Array) -> Array:

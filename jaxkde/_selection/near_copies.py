@@ -13,7 +13,7 @@ from jax import Array
 from jaxkde._bandwidth import is_wider, log_det, whiten
 from jaxkde._lanes import when
 from jaxkde._linalg import norm, triangular_root
-from jaxkde._selection.copies import nuggets
+from jaxkde._selection.copies import LEVEL, nuggets
 from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation
 from jaxkde._selection.problem import Problem
 
@@ -24,8 +24,6 @@ _ORDINARY = 2
 _FINE = 25
 # Groups of under this many rows are suspected from this fineness on, if kernels hold few rows.
 _SMALL_GROUP, _FINE_FOR_SMALL_GROUPS = 4, 3
-# Beyond isolated groups the nugget stays level when the kernel doubles. Along a curve it doubles.
-_LEVEL = 1.4
 
 
 def deepest(problem: Problem, factor: Array) -> Array:
@@ -63,8 +61,10 @@ def group_radius(problem: Problem, factor: Array) -> Array:
     # But a kernel as wide as the oversmoothed one would see the density itself.
     radius = jnp.minimum(2 + 2 * math.sqrt(d), _fineness(problem, factor)) * factor
     narrow, wide = n * nuggets(problem.sums, radius)
-    isolated = (fineness > _FINE) & (wide < _LEVEL * narrow) & (1 + wide < jnp.sqrt(n))
-    return jnp.where((narrow > 0) & (isolated | (1 + narrow < _SMALL_GROUP)), radius, 0)
+    isolated = (fineness > _FINE) & (wide < LEVEL * narrow) & (1 + wide < jnp.sqrt(n))
+    # The wider kernel counts more of each group, and between isolated ones it meets nothing else.
+    spans = jnp.where(isolated, 2, 1 + narrow < _SMALL_GROUP)
+    return jnp.where(narrow > 0, spans * radius, 0)
 
 
 def _fineness(problem: Problem, factor: Array) -> Array:

@@ -1,10 +1,11 @@
 """The default criterion: LSCV, steadied against its own noise.
 
-    J(H) = loss(LSCV(H) + SE(H)) + b·D(H)
+    J(H) = loss(LSCV(H) + SE(H)) + b·D(H) + P(H)
 
 SE is LSCV's standard error, so a gain that rests on a few pairs counts for little. D is how far the
-shape of H is from the anchor's, so a kernel becomes a needle only on strong evidence. The loss
-grows as n^(4/(d+4)), so both fade beside it, and the minimum tends to LSCV's.
+shape of H is from the anchor's, so a kernel becomes a needle only on strong evidence. P is 0
+unless H is larger than any density calls for, as SE would make it for a few dozen rows. The loss
+grows as n^(4/(d+4)), so all three fade beside it, and the minimum tends to LSCV's.
 """
 
 import functools
@@ -30,12 +31,16 @@ from jaxkde._sums.interface import View
 # b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
 # close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
 _STIFFNESS, _STIFFNESS_PER_PARAMETER = 5.0, 0.2
+# P is this many times d·s², for a kernel eˢ times as wide as the oversmoothed one. It is several
+# times the loss's own curvature, and no more, so that one learning rate still suits any data.
+_CEILING_STIFFNESS = 6.0
 
 
 class _Args(NamedTuple):
     lscv: CrossValidation
     anchored: Array  # The oversmoothed factor for the anchor, above the floor.
     spread: Array  # (d,)
+    ceiling: Array | float  # The log determinant of the data's own oversmoothed factor.
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -49,13 +54,16 @@ def build(problem: Problem, plan: Plan) -> Criterion:
         return CrossValidation.of(problem.given).value(engine(problem.given, fft=plan.fft), factor)
 
     # Two rows that are each spread evenly over a step δ differ by a variance of δ²/6 more.
-    args = _Args(CrossValidation.of(problem.sums.rows), anchored, problem.step / math.sqrt(6))
+    spread, widest = problem.step / math.sqrt(6), add_floor(problem.oversmoothed, floor, structure)
+    # Between bounds a density can be flat, and then no kernel is too wide.
+    ceiling = log_det(widest) if problem.limits.widths is None else math.inf
+    args = _Args(CrossValidation.of(problem.sums.rows), anchored, spread, ceiling)
     loss = functools.partial(_loss, structure)
     return Criterion(loss, args, anchored, value, flat=None, uses_view=True)
 
 
 def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple[Array, Array]:
-    (lscv, anchored, spread), d = args, len(factor)
+    (lscv, anchored, spread, ceiling), d = args, len(factor)
     # Distinct pairs are spread over the rounding, so that they do not reward a kernel that
     # resolves the lattice. A row's own pair is not.
     wider = add_floor(factor, spread, structure.unrestricted)
@@ -71,7 +79,9 @@ def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple
     error = variance * jnp.sqrt(2 * c * sharing * lscv.own)
     loss = lscv.loss(criterion._replace(size=criterion.size + error), diagonal(anchored))
     stiffness = _STIFFNESS + _STIFFNESS_PER_PARAMETER * structure.size
-    return loss + stiffness * _distortion(whiten(anchored, factor)), criterion.value
+    loss += stiffness * _distortion(whiten(anchored, factor))
+    loss += _CEILING_STIFFNESS / d * jnp.maximum(log_det(factor) - ceiling, 0) ** 2
+    return loss, criterion.value
 
 
 def _distortion(shape: Array) -> Array:
