@@ -4,8 +4,9 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from helpers import REFERENCE, assert_same_bandwidth, metropolis, real_data, widths
+from helpers import REFERENCE, assert_same_bandwidth, metropolis, real_data, scott, widths
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_breast_cancer
 
 import jaxkde
 from jaxkde import Reason, Status, select_bandwidth
@@ -85,7 +86,7 @@ def test_a_no_data_code(decimals, rng):
     kde = jaxkde.fit(pd.Series(data, name="heat"))
     assert_same_bandwidth(kde.bandwidth, select_bandwidth(data[520:]).bandwidth, 0.01)
     assert 0.6 < kde.bandwidth < 1.1
-    assert "atom: heat is -9999 in 26% of rows; the bandwidth is for the other rows" in repr(kde)
+    assert "atom: heat is -9999 in 26% of rows; the bandwidth is for the 74%" in repr(kde)
     assert ("rounded: heat to 0.1" in repr(kde)) == (decimals == 1)
     assert_allclose(kde.cdf(-100), 0.26, rtol=1e-4)  # The density keeps the atom.
 
@@ -123,6 +124,20 @@ def test_three_clusters_among_few_rows(d, n, criterion, rng):
         centres = spacing * rng.normal(size=(3, d))
         data = rng.normal(size=(n, d)) + centres[np.arange(n) % 3]
         assert_within(2, select_bandwidth(data, criterion=criterion).bandwidth, suits_one)
+
+
+@pytest.mark.slow
+def test_clusters_are_found_beside_far_outliers(rng):
+    data = rng.normal(size=(200, 4)) + 100 * rng.normal(size=(3, 4))[np.arange(200) % 3]
+    data[:4] += 1e4 * rng.normal(size=(4, 4))
+    assert_within(2, select_bandwidth(data).bandwidth, 0.6**2 * np.eye(4))
+
+
+@pytest.mark.slow
+def test_a_dense_core_does_not_set_the_shape_for_all_rows(rng):
+    data = rng.permutation(load_breast_cancer().data)  # 30 skewed and nearly collinear columns.
+    data, fresh = data[:426], data[426:]
+    assert np.median(jaxkde.fit(data).logpdf(fresh) - jaxkde.logpdf(fresh, data, scott(data))) > 0
 
 
 @pytest.mark.slow

@@ -124,12 +124,22 @@ def test_plug_in_matches_oracle(d, rng, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["faithful", "galaxies", "precip", "unicef"])
+@pytest.mark.parametrize("name", ["galaxies", "precip", "unicef"])
 def test_plug_in_is_near_rs(name):
     ratio = widths(
         select_bandwidth(real_data(name), criterion="plugin").bandwidth, REFERENCE[name]["H"]
     )
     assert (np.abs(np.log(ratio)) < np.log(1.5)).all()
+
+
+@pytest.mark.slow
+def test_plug_in_suits_the_two_clusters_of_old_faithful():
+    """R's spheres the data as a whole, and so is twice as wide along the line between them."""
+    parts = [FAITHFUL[(FAITHFUL[:, 0] > 3) == long] for long in (False, True)]
+    moments = [(len(x) / len(FAITHFUL), x.mean(0), np.cov(x.T)) for x in parts]
+    truth = jaxkde.theory.NormalMixture(*map(np.array, zip(*moments, strict=True)))
+    H = select_bandwidth(FAITHFUL, criterion="plugin").bandwidth
+    assert (np.abs(np.log(widths(H, truth.optimal_bandwidth(len(FAITHFUL))))) < np.log(1.5)).all()
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_gradient_is_right_in_any_units_and_finite_beside_absent_rows(rng):
 
 @pytest.mark.slow
 def test_gradient_after_a_fallback_is_the_defaults(rng):
-    data = rng.choice(rng.normal(size=60), 100)
+    data = np.repeat(rng.normal(size=20), 5)
 
     def slope(criterion):
         def bandwidth(x):

@@ -19,9 +19,10 @@ from jaxkde._lanes import repeat, when
 from jaxkde._linalg import cholesky, diagonal, dot
 from jaxkde._selection.limits import add_floor
 from jaxkde._selection.problem import Problem
-from jaxkde._selection.reference import normal_ratio
+from jaxkde._selection.reference import normal_ratio, oversmoothed_ratio
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.interface import Engine
+from jaxkde._sums.pairs import Pairs
 
 # The pilot is this many normal references wide, or wider if it would rest on too few pairs.
 _PILOT = 1.5
@@ -35,6 +36,8 @@ _EXPLORING_NEIGHBOURS, _EXPLORING_TURNS, _ROWS_PER_COLUMN = 0.5, 6, 6
 _SETTLED, _MOST_TURNS = 1.1, 14
 # A pilot this many times wider takes in most of a group, in any dimension. Clusters hold √n rows.
 _SPAN = 3
+# From this many columns on, a small dense core can hold nearly all of the close pairs.
+_MANY_DIMENSIONS = 4
 # Keeps Σ definite in a column that is constant within the pilot, and finite in one that is flat.
 _RIDGE = 1e-5
 
@@ -85,12 +88,30 @@ def anchor(problem: Problem, structure: Structure) -> Array:
 
     def holds_clusters() -> Array:
         sums, wide = stop_gradient((problem.sums, _SPAN * pilot))
-        return n * sums.near(wide).affinity(wide) >= jnp.sqrt(n)
+        crowded = n * sums.near(wide).affinity(wide) >= jnp.sqrt(n)
+        if d < _MANY_DIMENSIONS:
+            return crowded
+        return crowded & (_gain_of_a_typical_row(*stop_gradient((problem, root)), structure) > 0)
 
-    # Near copies draw the anchor into their groups, and rows that lie exactly on a plane into that.
+    # Near copies draw the anchor into their groups, heavy tails into their dense core, and rows
+    # that lie exactly on a plane into that.
     shrunk = ~is_wider(_SPAN * root, problem.root)
     flat = (diagonal(pilot) < 3 * jnp.finfo(root.dtype).eps ** 0.5 * deviations(pilot)).any()
     return jnp.where(when(shrunk, holds_clusters, jnp.array(True)) & ~flat, root, problem.root)
+
+
+def _gain_of_a_typical_row(problem: Problem, root: Array, structure: Structure) -> Array:
+    """In leave-one-out log density, with a kernel made from this root over the data's own."""
+    rows, floor = problem.sums.rows, problem.limits.floor
+
+    def log_density(root: Array) -> Array:
+        factor = oversmoothed_ratio(problem.n, structure.d) * root
+        factor = factor if floor is None else add_floor(factor, floor, structure)
+        return Pairs(rows).log_affinity_of_each(factor) - log_det(factor)
+
+    narrow, wide = jax.lax.map(log_density, jnp.stack([root, problem.root]))
+    # A far outlier loses without limit, and asinh keeps it from outvoting the rest.
+    return (rows.weights * jnp.where(rows.weights > 0, jnp.arcsinh(narrow - wide), 0)).sum()
 
 
 def _covariance_within(

@@ -167,7 +167,8 @@ def findings(result: Selection, names: Sequence[object] | None = None) -> list[s
         lines += [f"rounded: {steps}; the kernel's deviation is kept above half a step"]
     share, value = ties.atom_share, ties.atom
     if atoms := listed(share, lambda k: f"{names[k]} is {value[k]:.7g} in {share[k]:.0%} of rows"):
-        lines += [f"atom: {atoms}" + "; the bandwidth is for the other rows" * bool(ties.left_out)]
+        rest = f"; the bandwidth is for the {1 - ties.left_out:.0%} that are on no atom"
+        lines += [f"atom: {atoms}{rest if ties.left_out else ''}"]
     if ties.copies > _NOTABLE_COPIES:
         lines += [f"copies: a row occurs {ties.copies:.3g} times on average; copies counted as one"]
     return lines

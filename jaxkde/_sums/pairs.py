@@ -13,6 +13,7 @@ from jax import Array
 from jaxkde._bandwidth import whiten
 from jaxkde._linalg import diagonal, dot
 from jaxkde._sums import devices, tiles
+from jaxkde._sums.cross import Places, log_gaussian_sum
 from jaxkde._sums.interface import Rows
 from jaxkde._sums.rows import anchor
 
@@ -43,6 +44,11 @@ class Pairs(NamedTuple):
     def affinity(self, factor: Array) -> Array:
         rows, u = self.rows, math.sqrt(2) * self._whitened(factor)
         return _overlap(0.0, u, rows.weights, jnp.zeros_like(rows.own), rows.numbers) + rows.ties
+
+    def log_affinity_of_each(self, factor: Array) -> Array:
+        """For each row, log Σ wⱼ exp(−|u|²/2) over the rows of another label."""
+        places = Places(self._whitened(factor), None, self.rows.numbers)
+        return log_gaussian_sum(places, places, self.rows.weights)
 
     def labelled_weight(self) -> Array:
         def tile(a: _Tile, b: _Tile, _: None) -> tuple[Array, None, None]:
