@@ -100,10 +100,12 @@ def first_selection(library: str, n: int) -> float:
 def selection(report: Report, size: Size) -> None:
     n = size(2000)
     data = normal(n, 2)
-    diagonal = jaxkde.select_bandwidth(data, method="exact", structure="diagonal").bandwidth
 
-    def compare(full: np.ndarray, theirs: np.ndarray) -> float:
-        return width_difference(diagonal if theirs[0, 1] == 0 else full, theirs)
+    def compare(_: np.ndarray, theirs: np.ndarray) -> float:
+        """The default is timed, but the peers minimise the textbook criterion."""
+        structure = "diagonal" if theirs[0, 1] == 0 else "full"
+        ours = jaxkde.select_bandwidth(data, criterion="lscv", method="exact", structure=structure)
+        return width_difference(np.asarray(ours.bandwidth), theirs)
 
     report.race(
         f"full-H selection, exact, n = {n:,}, d = 2",

@@ -50,7 +50,7 @@ def by_gradient(x: np.ndarray, init: np.ndarray, optimizer: Any) -> Outcome:
         line_searches.clear()
         start = time.perf_counter()
         result = jax.device_get(
-            jaxkde.select_bandwidth(x, init=init, optimizer=optimizer, trace=True)
+            jaxkde.select_bandwidth(x, criterion="lscv", init=init, optimizer=optimizer, trace=True)
         )
         seconds = time.perf_counter() - start
     jax.effects_barrier()

@@ -20,7 +20,7 @@ def inefficiency(x: jax.Array) -> float:
 
     h = float(truth.optimal_bandwidth(len(x)))
     best = optimize.minimize_scalar(ise, bounds=(h / 3, 3 * h), options={"xatol": h / 200})
-    return ise(jaxkde.select_bandwidth(x).bandwidth) / best.fun
+    return ise(jaxkde.select_bandwidth(x, criterion="lscv").bandwidth) / best.fun
 
 
 with Study(__doc__) as study:
