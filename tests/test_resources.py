@@ -62,6 +62,15 @@ def test_memory_is_linear_at_second_order(name):
     assert megabytes(jax.grad(lambda *a: (jax.grad(FUNCTIONS[name], 1)(*a) ** 2).sum(), ALL)) < 256
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.slow
+def test_the_gradient_of_an_exact_search_keeps_no_list_of_pairs_of_tiles():
+    """Such a list is small at 100,000 rows, and takes gigabytes at a million."""
+    slope = jax.grad(lambda x: jaxkde.select_bandwidth(x, method="exact", guard=False).bandwidth)
+    program = jax.jit(slope).lower(jax.ShapeDtypeStruct((10**6,), jnp.float32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1e9
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_every_product_is_pinned_for_cuda(name):
     traced = jax.jit(jax.value_and_grad(FUNCTIONS[name], ALL)).trace(*SHAPES)

@@ -164,7 +164,8 @@ def _round_robin(
             jax.tree.map(lambda x: place(start[None], x.sum(0)[None]), to_b),
         )
 
-    totals, *by_row = tiles.total(meet, jnp.arange(count))
+    # A gradient strips one checkpoint. Without another, its derivative keeps every tile's partners.
+    totals, *by_row = tiles.total(jax.checkpoint(meet, prevent_cse=False), jnp.arange(count))
     return totals, *tiles.join(by_row, n)
 
 
