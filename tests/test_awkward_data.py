@@ -127,6 +127,12 @@ def test_three_clusters_among_few_rows(d, n, criterion, rng):
 
 
 @pytest.mark.slow
+def test_two_clusters_in_twenty_dimensions(rng):
+    data = rng.normal(size=(500, 20)) + 30 * rng.normal(size=(2, 20))[np.arange(500) % 2]
+    assert_within(2, select_bandwidth(data).bandwidth, 0.8**2 * np.eye(20))
+
+
+@pytest.mark.slow
 def test_clusters_are_found_beside_far_outliers(rng):
     data = rng.normal(size=(200, 4)) + 100 * rng.normal(size=(3, 4))[np.arange(200) % 3]
     data[:4] += 1e4 * rng.normal(size=(4, 4))

@@ -51,23 +51,27 @@ def log_own_height(model: Model, ready: Ready) -> Array:
 
 def log_held_out(
     log_others: Array, chosen: Array | slice, groups: Groups | None, model: Model, ready: Ready
-) -> Array:
-    """At the `chosen` rows, from the log of the sum of wⱼ K_H over the rows in other groups."""
+) -> tuple[Array, Array]:
+    """At the `chosen` rows: the log density, and the weight of the copies that were left out.
+
+    `log_others` is the log of the sum of wⱼ K_H over the rows in other groups.
+    """
     w, others = ready.w[chosen], mass_of_others(ready.w)[chosen]
     if groups is None:
-        return log_others - jnp.log(others)
+        return log_others - jnp.log(others), jnp.zeros_like(w)
     counts, height = model.sample.counts, log_own_height(model, ready)
     weight = groups.weight[chosen]
-    twins = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
+    equals = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
     # A rounded value gathers a cell's mass, and so gives this share of the density at it.
     share = jnp.exp(jnp.minimum(height + groups.log_cell, 0))
     all_count = groups.recurs[chosen] | (share >= 1)
     odds = share / jnp.where(share < 1, 1 - share, 1)
     explained = jnp.exp(jnp.minimum(log_others - height, 0)) * odds
-    twins = jnp.where(all_count, twins, jnp.minimum(twins, explained))
+    twins = jnp.where(all_count, equals, jnp.minimum(equals, explained))
     some = twins > jnp.finfo(w.dtype).eps * w
     with_twins = jnp.logaddexp(log_others, height + jnp.log(jnp.where(some, twins, 1)))
-    return jnp.where(some, with_twins, log_others) - jnp.log(others - (weight - w) + twins)
+    logs = jnp.where(some, with_twins, log_others) - jnp.log(others - (weight - w) + twins)
+    return logs, equals - twins
 
 
 @compiled()

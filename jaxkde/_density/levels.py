@@ -43,7 +43,7 @@ def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
         chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
         w = jnp.full_like(steps, 1 / _MOST_ROWS)
     others = log_from_others(ready.x[:, chosen], (labels[chosen], labels), model, ready)
-    return _levels(probs, log_held_out(others, chosen, groups, model, ready), w, ready.ok)
+    return _levels(probs, *log_held_out(others, chosen, groups, model, ready), w, ready.ok)
 
 
 @compiled()
@@ -64,14 +64,16 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
         )
         some = inside & (others > 0)
         logs = jnp.where(some, jnp.log(jnp.where(some, others, 1)), -jnp.inf)
-        return _levels(probs, log_held_out(logs, slice(None), groups, model, ready), w, ok)
+        return _levels(probs, *log_held_out(logs, slice(None), groups, model, ready), w, ok)
 
     return when(usable, levels, jnp.zeros(probs.shape, w.dtype)), ~usable
 
 
-def _levels(probs: Array, logs: Array, w: Array, ok: Array) -> Array:
+def _levels(probs: Array, logs: Array, copies: Array, w: Array, ok: Array) -> Array:
     probs = probs * poison(ok & (probs >= 0) & (probs <= 1), w.dtype)
     flat, finite = probs.ravel(), jnp.where(logs == -jnp.inf, jnp.finfo(w.dtype).min, logs)
-    levels = quantiles(finite[None], w, jnp.clip(stop_gradient(1 - flat), 1e-30, 1 - 1e-6))[:, 0]
+    # Copies make the quantile's steps coarse. One step down keeps the region from covering less.
+    outside = stop_gradient(1 - flat * (1 + (w * copies).sum()))
+    levels = quantiles(finite[None], w, jnp.clip(outside, 1e-30, 1 - 1e-6))[:, 0]
     levels = jnp.where(flat == 1, 0, jnp.exp(levels))
     return (levels + nan_where_missing(flat[None])).reshape(probs.shape)

@@ -73,8 +73,9 @@ def anchor(problem: Problem, structure: Structure) -> Array:
         root, room = _covariance_within(problem.sums, pilot, a, structure)
         usable = jnp.isfinite(root).all()
         root = jnp.where(usable, root, state.root)
-        # Shrinking further would resolve single rows and their copies.
-        shrinkage = log_det(pilot) - log_det(pilot_for(root, a))
+        # Shrinking further would resolve single rows and their copies. Neighbours go with the
+        # volume, but at worst as those of a normal cluster that lay wholly inside the pilot.
+        shrinkage = jnp.minimum(log_det(pilot) - log_det(pilot_for(root, a)), d / 2 * jnp.log1p(a))
         root *= jnp.exp(jnp.where(usable, jnp.maximum(shrinkage - room, 0), 0) / d)
         root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
         moved, turns = ~is_close(pilot_for(root, a), pilot, _SETTLED), state.turns + 1
@@ -82,7 +83,9 @@ def anchor(problem: Problem, structure: Structure) -> Array:
         return _State(root, turns, exploring, usable & (moved | state.exploring))
 
     explore = (sharp > _SETTLED * steady) & (n >= _ROWS_PER_COLUMN * d - 0.5)
-    start = _State(problem.root, jnp.int32(0), explore, jnp.array(True))
+    # Sphering puts two clusters just two deviations apart, but many single columns can show them.
+    first = jnp.where(explore, jnp.diag(deviations(problem.root)), problem.root)
+    start = _State(first, jnp.int32(0), explore, jnp.array(True))
     root = repeat(turn, start, lambda state: state.moving, _MOST_TURNS).root
     pilot = pilot_for(root, steady)
 
@@ -119,7 +122,7 @@ def _covariance_within(
 ) -> tuple[Array, Array]:
     """A root of Σ, or NaN, from one pilot for which normal rows would have K = (2/a)Σ.
 
-    Also how far the pilot's log volume can fall before rows have under √n/2 neighbours.
+    Also how far the log of a row's neighbours can fall before they are under √n/2.
     """
     d, n, view = structure.d, 1 / sums.rows.own, sums.near(pilot)
     identity = jnp.eye(d, dtype=pilot.dtype)
