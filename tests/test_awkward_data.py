@@ -189,12 +189,12 @@ def test_tiny_discrete_samples(data):
 @pytest.mark.slow
 @pytest.mark.parametrize(("d", "gap"), [(1, 1e3), (1, 1e5), (2, 1e3), (2, 1e5), (5, 1e3)])
 def test_distant_clusters_get_a_bandwidth_for_one(d, gap, rng):
-    data = rng.normal(size=(1000, d)) + gap * (np.arange(1000) % 2)[:, None]
-    result = select_bandwidth(data, structure="full" if d < 5 else "diagonal")
-    assert (result.status, result.reason) == (Status.CONVERGED, Reason.FINE_STRUCTURE)
-    assert "far finer" in repr(result)
-    ratio = widths(result.bandwidth, 500 ** (-2 / (d + 4)) * np.eye(d))
-    assert ((ratio > 0.4) & (ratio < 2)).all()
+    for data in rng.normal(size=(10, 1000, d)) + gap * (np.arange(1000) % 2)[None, :, None]:
+        result = select_bandwidth(data, structure="full" if d < 5 else "diagonal")
+        assert (result.status, result.reason) == (Status.CONVERGED, Reason.FINE_STRUCTURE)
+        assert "far finer" in repr(result)
+        ratio = widths(result.bandwidth, 500 ** (-2 / (d + 4)) * np.eye(d))
+        assert ((ratio > 0.4) & (ratio < 2)).all()
 
 
 @pytest.mark.slow

@@ -46,7 +46,9 @@ def test_real_data_converge_between_lscv_and_rs_plug_in(name):
     result, reference = select_bandwidth(real_data(name)), REFERENCE[name]
     assert result.converged
     assert widths(result.bandwidth, reference["H"]).max() < 2
-    assert widths(result.bandwidth, reference["minima"]["full"] or reference["H"]).min() > 0.5
+    # On iris LSCV has no minimum, and the values are recorded to 0.1.
+    narrow = reference["minima"]["full"] or 0.1**2 * np.eye(4)
+    assert widths(result.bandwidth, narrow).min() > 0.5
 
 
 @pytest.mark.slow

@@ -39,7 +39,8 @@ _SPAN = 3
 # From this many columns on, a small dense core can hold nearly all of the close pairs.
 _MANY_DIMENSIONS = 4
 # Keeps Σ definite in a column that is constant within the pilot, and finite in one that is flat.
-_RIDGE = 1e-5
+# It is above the sums' rounding error, and still lets a turn shrink the pilot thirtyfold.
+_RIDGE = 1e-3
 
 
 class _State(NamedTuple):

@@ -86,6 +86,7 @@ def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> 
 
     plain_own = rows.own
     if untie:
+        least = jnp.where(regular, 0, least)  # There the floor stops any collapse.
         rows, distinct = merge_copies(
             rows, Rounding(step, regular), sd, least, radius, fft=plan.fft
         )

@@ -73,10 +73,11 @@ def _larger_neighbour(counts: Array) -> Array:
 
 
 def _rounding(tally: Tally, blur: Array) -> Rounding:
-    gaps = jnp.diff(tally.values)
-    tiny, wide = jnp.where(gaps <= blur, gaps, 0).sum(), ((gaps > blur) & (gaps < jnp.inf)).sum()
-    # Tiny gaps that add up to several blurs between wide ones are a dense cluster instead.
-    values, counts = tally.merged(jnp.where(tiny > 4 * blur * (wide + 1), 0, blur))
+    values = tally.values
+    starts = jnp.where(jnp.diff(values, prepend=-jnp.inf) > blur, values, -jnp.inf)
+    run = jnp.where(values < jnp.inf, values - jax.lax.cummax(starts), 0).max()
+    # Tiny gaps that add up to several blurs in a row are a dense cluster instead.
+    values, counts = tally.merged(jnp.where(run > 4 * blur, 0, blur))
 
     typical = jnp.exp((counts * jnp.log(jnp.maximum(counts, 1))).sum() / counts.sum())
     runner_up = jnp.where(jnp.arange(len(counts)) == counts.argmax(), 0, counts).max()

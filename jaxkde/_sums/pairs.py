@@ -89,7 +89,13 @@ class Pairs(NamedTuple):
 
     def _whitened(self, factor: Array) -> Array:
         x, w = self.rows[:2]
-        return jnp.clip(whiten(factor, x - anchor(x, w)), -tiles.FAR, tiles.FAR)
+        if factor.ndim < 2 or len(factor) == 1:
+            return jnp.clip(whiten(factor, x - anchor(x, w)), -tiles.FAR, tiles.FAR)
+        # The slope in a thin, slanted factor would cancel row by row. So it goes through a second
+        # factor, of value I, and is summed over the rows in whitened units.
+        fixed = jax.lax.stop_gradient(factor)
+        u = jnp.clip(whiten(fixed, x - anchor(x, w)), -tiles.FAR, tiles.FAR)
+        return whiten(jnp.eye(len(x), dtype=u.dtype) + whiten(fixed, factor - fixed), u)
 
 
 class _Tile(NamedTuple):
