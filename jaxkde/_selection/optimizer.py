@@ -12,6 +12,8 @@ from jax import Array
 
 # No parameter moves further than this in one step.
 LONGEST_STEP = 0.25
+# The first step assumes a steep loss. Optax's would overshoot a good start, and waste three steps.
+_FIRST_CURVATURE = 16
 
 
 def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
@@ -32,7 +34,8 @@ def _damped_lbfgs() -> optax.GradientTransformation:
         extra = jnp.maximum(jnp.abs(curvature), needed) - curvature
         length = jnp.maximum((step**2).sum(), jnp.finfo(step.dtype).tiny)
         damped = state._replace(updates=state.updates - extra / length * step)
-        return lbfgs(params).update(grad, damped, params)
+        direction, following = lbfgs(params).update(grad, damped, params)
+        return jnp.where(state.count == 0, grad / _FIRST_CURVATURE, direction), following
 
     return optax.GradientTransformation(lambda params: lbfgs(params).init(params), update)
 
