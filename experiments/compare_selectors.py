@@ -19,6 +19,7 @@ from jaxkde.theory import NormalMixture
 N, FEW, FRESH, KS_RUNS = 500, 100, 2000, 2
 KINDS = ["continuous", "rounded", "resampled"]
 CRITERIA = ["auto", "lscv", "plugin", "scv", "mixture", "likelihood", "normal"]
+MAIN = 3  # The first few criteria are also run on fewer rows, and in more dimensions.
 # Reads a sample of one or two columns, and prints three covariances, or NaN for each that fails.
 KS = f"""
     x <- matrix(scan("stdin", quiet = TRUE), nrow = {N}, byrow = TRUE)
@@ -79,20 +80,25 @@ def trial(
 
 
 def compare(names: list[str], runs: int, criteria: list[str], ks: bool) -> Iterator[pd.DataFrame]:
-    full = [(criterion, "full") for criterion in criteria]
+    full, last_d = [(criterion, "full") for criterion in criteria], 1
     # Structures are compared in two dimensions, for the default.
     restricted = [("auto", "diagonal"), ("auto", "scalar")] * (criteria == CRITERIA)
     for number, (name, run) in enumerate(tqdm(list(itertools.product(names, range(runs))))):
         truth, key = padded(MIXTURES[name]), jax.random.key(number)
         x = np.asarray(truth.sample(key, N), float)
         d, fresh = x[0].size, truth.sample(jax.random.fold_in(key, 1), FRESH)
+        if d != last_d:  # Each program holds memory maps, and a process has only so many.
+            jax.clear_caches()
+        last_d = d
         samples = versions(x, np.random.default_rng(number)) if d <= 2 else {"continuous": x}
         labels = {"mixture": name, "d": d, "run": run}
         for kind, data in samples.items():
-            searches = full[:1] + restricted * (d == 2) + full[1:]
+            searches = full[:1] + restricted * (d == 2) + full[1 : None if d <= 2 else MAIN]
             frame = trial(truth, data, fresh, searches, ks and d <= 2 and run < KS_RUNS)
             yield frame.assign(n=N, kind=kind, **labels)
-        yield trial(truth, x[:FEW], fresh, full, False).assign(n=FEW, kind="continuous", **labels)
+        yield trial(truth, x[:FEW], fresh, full[:MAIN], False).assign(
+            n=FEW, kind="continuous", **labels
+        )
 
 
 def geometric_mean(group: pd.DataFrame) -> str:
@@ -122,7 +128,7 @@ def show(corner: str, results: pd.DataFrame, by: str, cell: Callable[[pd.DataFra
 
 with Study(__doc__) as study:
     names, runs = (["WJE"], 2) if study.quick else (list(MIXTURES), 20)
-    criteria = CRITERIA[:3] if study.quick else CRITERIA
+    criteria = CRITERIA[:MAIN] if study.quick else CRITERIA
     has_ks = bool(shutil.which("Rscript")) and not study.quick
     results = pd.concat(compare(names, runs, criteria, has_ks))
     ours = results[results.criterion.isin(CRITERIA)]
@@ -135,6 +141,7 @@ with Study(__doc__) as study:
     for d, group in tied[tied.criterion.isin(CRITERIA)].groupby("d"):
         show(f"d = {d}", group, "kind", geometric_mean)
     plain = ours[(ours.kind == "continuous") & (ours.structure == "full")]
+    plain = plain[plain.criterion.isin(CRITERIA[:MAIN])]
     for n, group in plain.groupby("n", sort=False):
         show(f"n = {n}", group[(group.d > 2) | (n == FEW) | study.quick], "d", geometric_mean)
     print("Median held-out gain on Scott's rule, in nats a point (runs that lose over half a nat).")
