@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import log_det, whiten
+from jaxkde._bandwidth import deviations, log_det, whiten
 from jaxkde._linalg import diagonal
 from jaxkde._selection.anchor import anchor
 from jaxkde._selection.cross_validation import CrossValidation
@@ -27,6 +27,7 @@ from jaxkde._selection.reference import oversmoothed_ratio
 from jaxkde._selection.structure import Structure
 from jaxkde._sums.engines import engine
 from jaxkde._sums.interface import View
+from jaxkde._sums.rows import extent
 
 # b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
 # close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
@@ -40,7 +41,7 @@ class _Args(NamedTuple):
     lscv: CrossValidation
     anchored: Array  # The oversmoothed factor for the anchor, above the floor.
     spread: Array  # (d,)
-    ceiling: Array | float  # The log determinant of the data's own oversmoothed factor.
+    ceiling: Array  # The log determinant of the data's own oversmoothed factor.
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -54,12 +55,21 @@ def build(problem: Problem, plan: Plan) -> Criterion:
         return CrossValidation.of(problem.given).value(engine(problem.given, fft=plan.fft), factor)
 
     # Two rows that are each spread evenly over a step δ differ by a variance of δ²/6 more.
-    spread, widest = problem.step / math.sqrt(6), add_floor(problem.oversmoothed, floor, structure)
-    # Between bounds a density can be flat, and then no kernel is too wide.
-    ceiling = log_det(widest) if problem.limits.widths is None else math.inf
+    spread = problem.step / math.sqrt(6)
+    ceiling = _ceiling(problem, add_floor(problem.oversmoothed, floor, structure))
     args = _Args(CrossValidation.of(problem.sums.rows), anchored, spread, ceiling)
     loss = functools.partial(_loss, structure)
     return Criterion(loss, args, anchored, value, flat=None, uses_view=True)
+
+
+def _ceiling(problem: Problem, widest: Array) -> Array:
+    x, w, bounds = problem.sums.rows[:3]
+    if bounds is None:
+        return log_det(widest)
+    # Against a bound a density can be flat, and then no kernel is too wide.
+    (least, most), reach = extent(x, w), deviations(widest)
+    touches = ((least - bounds.low < reach) | (bounds.high - most < reach)).any()
+    return jnp.where(touches, jnp.inf, log_det(widest))
 
 
 def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple[Array, Array]:
