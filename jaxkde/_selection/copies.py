@@ -67,15 +67,14 @@ def merge_copies(
     excess, wide = when(suspect, lambda: nuggets(engine(rows, fft=fft), kernel), none)
     # Noise in the last few digits leaves only some of the copies equal.
     near |= off_lattice & (excess > 2 * tied) & (wide < LEVEL * excess)
-    accounted = (tied > 0) & (
-        jnp.abs(jnp.where(near, excess, jnp.minimum(excess, tied)) - tied) < _ACCOUNTED * tied
-    )
+    copied = jnp.where(near, excess, jnp.minimum(excess, tied))
+    accounted = (tied > 0) & (jnp.abs(copied - tied) < _ACCOUNTED * tied)
     # On a lattice, narrow peaks of the density pass for a nugget. But theirs changes with the
     # kernel, or comes from a few places, or is a small part of the ties on a coarse lattice.
     level = (wide < _ROUGHLY_LEVEL * excess) & (excess < _ROUGHLY_LEVEL * wide)
     credible = level & (excess < 1 / _FEWEST_GROUPS) & (accounted | (_COARSE * step < sd).any())
     genuine = near | off_lattice | credible
-    excess = jnp.where(genuine, jnp.where(near, excess, jnp.minimum(excess, tied)), 0)
+    excess = jnp.where(genuine, copied, 0)
 
     # Skipping pairs by label is exact, where taking their weight away again would cancel.
     by_label = genuine & accounted
