@@ -19,6 +19,7 @@ from jaxkde._arrays import (
     promote,
 )
 from jaxkde._frame import Frame
+from jaxkde._labels import check_columns, row_labels
 from jaxkde._linalg import cholesky, diagonal, divide, dot, is_contraction, log, norm, unit_inverse
 
 # Rounding leaves a computed covariance slightly asymmetric; this is on the scale of a correlation.
@@ -61,7 +62,9 @@ def read_bandwidth(bandwidth: ArrayLike, frame: Frame, name: str = "bandwidth") 
             f"{name} must be a scalar, {d} standard deviation(s) or a ({d}, {d}) covariance "
             f"to match the data, not shape {array.shape}."
         )
-    frame.check_column_order(bandwidth, name)
+    frame.check_columns(bandwidth, name)
+    if array.ndim == 2:
+        check_columns(row_labels(bandwidth), frame.columns, f"the rows of {name}")
     array = cast(array, promote(frame.origin.dtype, bandwidth, array))
     _check_values(array, name)
     return array
@@ -142,6 +145,21 @@ def as_matrix(factor: Array) -> Array:
 def deviations(factor: Array) -> Array:
     """The kernel's standard deviation along each axis."""
     return factor if factor.ndim == 1 else norm(factor)
+
+
+def sections(factor: Array) -> Array:
+    """Its standard deviation along each axis with the others held fixed: 1 / √diag(H⁻¹)."""
+    if factor.ndim == 1:
+        return factor
+    return 1 / norm(whiten(factor, jnp.eye(len(factor), dtype=factor.dtype)).T)
+
+
+def widths(bandwidth: np.ndarray, d: int) -> tuple[np.ndarray, np.ndarray]:
+    """`sections` and `deviations` of a concrete bandwidth, with nothing to compile."""
+    if bandwidth.ndim < 2:
+        return np.broadcast_to(bandwidth, d), np.broadcast_to(bandwidth, d)
+    sd = np.sqrt(bandwidth.diagonal())
+    return sd / np.sqrt(np.abs(np.linalg.inv(bandwidth / np.outer(sd, sd)).diagonal())), sd
 
 
 def log_peak(factor: Array) -> Array:

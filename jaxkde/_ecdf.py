@@ -1,6 +1,7 @@
 """The empirical distribution function, and the Dvoretzky-Kiefer-Wolfowitz band and test."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -17,16 +18,20 @@ from jaxkde._arrays import (
     nan_where_missing,
     numeric,
     poison,
+    promote,
     read_alpha,
+    to_device,
 )
 from jaxkde._band import Band
-from jaxkde._frame import read_points
+from jaxkde._frame import Frame, points_as_given
+from jaxkde._labels import check_rows
+from jaxkde._padding import at_points, pad, pad_rows
 from jaxkde._pytrees import pytree
+from jaxkde._ranks import in_same_order, share_up_to
 from jaxkde._sample import Sample, clean, is_sound, read_sample
 from jaxkde._sums.cross import Places, weighted_sum
 from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import cumulative, keys_of, sort
-from jaxkde._sums.rows import extent
+from jaxkde._sums.order import SORT_COST, cumulative, keys_of, sort
 
 
 @pytree
@@ -46,14 +51,14 @@ class DKWTest:
 def ecdf(points: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """F̂(x) = Σ wᵢ [xᵢ ≤ x], with the weights normalised. For (n, d) data, ≤ in every column.
 
-    Arguments are as for `pdf`. It takes O((n + m) log n) time for one column and O(nm) for more,
-    and is differentiable in the weights.
+    Arguments are as for `pdf`, but rows may be infinite. Rows and points are compared at the
+    precision that they come in, whatever JAX's own. It takes O((n + m) log n) time for one column
+    and O(nm) for more, and is differentiable in the weights.
 
     >>> ecdf([0.0, 2.0, 5.0], [1.0, 2.0, 2.0, 5.0]).tolist()
     [0.0, 0.75, 1.0]
     """
-    sample, frame = read_sample(data, weights)
-    return _ecdf(read_points(points, frame), sample)
+    return _evaluate(points, *read_sample(data, weights, by_order=True))
 
 
 def ecdf_band(
@@ -71,9 +76,10 @@ def ecdf_band(
     >>> round(ecdf_band(0.0, range(-49, 51)).upper.item(), 3)
     0.636
     """
-    sample, frame = read_sample(data, _read_mask(mask, data))
+    sample, frame = read_sample(data, _read_mask(mask, data), by_order=True)
     _check_one_column(sample)
-    return _band(read_points(points, frame), sample, read_alpha(alpha))
+    shared, estimate = (_count(sample), read_alpha(alpha)), _evaluate(points, sample, frame)
+    return at_points(lambda value: _band(value, *shared), estimate, estimate.shape, 16, shared)
 
 
 def dkw_test(
@@ -91,60 +97,81 @@ def dkw_test(
     >>> dkw_test([0.25, 0.5], lambda x: x).statistic.item()
     0.5
     """
+    if not callable(cdf):
+        raise TypeError(
+            f"cdf must be a function such as scipy.stats.norm.cdf, not a {type(cdf).__name__}; "
+            "to compare two samples, use scipy.stats.ks_2samp."
+        )
     weights = _read_mask(mask, data)
-    sample, _ = read_sample(data, weights)
+    sample, _ = read_sample(data, weights, by_order=True)
     _check_one_column(sample)
     values = numeric(data, "data").reshape(-1)
     xp = np if isinstance(values, np.ndarray) and not is_traced(weights) else jnp
     if weights is not None:  # A masked row may hold anything, so `cdf` sees another in its place.
         values = xp.where(weights, values, xp.asarray(values)[xp.argmax(weights)])
+    if isinstance(data, Array):
+        values = to_device(values)
     levels = numeric(cdf(values if values.dtype.kind == "f" else values + 0.0), "the result of cdf")
     if levels.shape != values.shape or inspect(
         lambda xp, u: not ((u >= 0) & (u <= 1)).all(), levels
     ):
         raise ValueError("cdf must return one probability, between 0 and 1, for each row.")
-    return _test(cast(levels, sample.rows.dtype), sample)
+    sample = pad_rows(sample, SORT_COST, levels)
+    return _test(pad(cast(levels, sample.rows.dtype), (len(sample.rows),)), sample)
+
+
+def _evaluate(points: ArrayLike, sample: Sample, frame: Frame) -> Array:
+    y, x, weights = points_as_given(points, frame), sample.given, sample.weights
+    dtype, shape, (n, d) = promote(sample.rows.dtype, points, y), y.shape[:-1], sample.rows.shape
+    if d == 1 and all(isinstance(array, np.ndarray | None) for array in (y, x, weights)):
+        return to_device(share_up_to(y[..., 0], x[:, 0], weights).astype(dtype))
+    y, x = in_same_order(y, x, dtype)
+    row_cost = SORT_COST if d == 1 else d * (math.prod(shape) + SORT_COST)
+    sample = pad_rows(dataclasses.replace(sample, rows=x), row_cost, y)
+    return at_points(lambda y: _ecdf(y, sample), y, shape, SORT_COST if d == 1 else d * n, sample)
 
 
 @compiled(per_row=True)
 def _ecdf(points: Array, sample: Sample) -> Array:
-    ok = is_sound(sample, 1)
-    x, w, _ = clean(sample, ok, points.dtype)
+    ok, present = is_sound(sample, 1, by_order=True), sample.present
+    w = clean(sample, ok, points.dtype)[1]
     if points.size == 0:
         return jnp.zeros(points.shape[:-1], w.dtype)
-    y = points.reshape(-1, len(x)).T
+    columns = points.reshape(-1, points.shape[-1]).T
+    # Integer keys, because XLA would compare subnormal floats as 0.
+    y, x = keys_of(columns), keys_of(sample.rows.T)
     if len(x) > 1:
-        below = weighted_sum(_all_below, Places(y), Places(x), w)
-    elif sample.weights is None:  # Counting in integers is exact at any n.
-        ranks = jnp.searchsorted(jax.lax.sort(keys_of(x[0])), keys_of(y[0]), side="right")
-        below = ranks.astype(w.dtype) / float(len(w))
+        below = weighted_sum(lambda a, b: _all_below(a, b).astype(w.dtype), Places(y), Places(x), w)
+    elif sample.weights is None:  # Counting in integers is exact at any n. Padding sorts last.
+        ranks = jnp.searchsorted(jax.lax.sort(x[0]), y[0], side="right")
+        below = ranks.astype(w.dtype) / jnp.asarray(sample.count, w.dtype)
     else:
-        keys, mass = jax.lax.sort((keys_of(x[0]), w), num_keys=1, is_stable=False)
+        keys, mass = jax.lax.sort((x[0], w), num_keys=1, is_stable=False)
         steps = jnp.concatenate([jnp.zeros_like(w[:1]), cumulative(mass)])
-        below = steps[jnp.searchsorted(keys, keys_of(y[0]), side="right")]
-    value = jnp.where((y >= extent(x, w)[1][:, None]).all(0) & ok, 1, below)
-    return (value * poison(ok, w.dtype) + nan_where_missing(y)).reshape(points.shape[:-1])
+        below = steps[jnp.searchsorted(keys, y[0], side="right")]
+    greatest = (x if present is None else jnp.where(present[None], x, 0)).max(1, keepdims=True)
+    value = jnp.where((y >= greatest).all(0) & ok, 1, below)
+    return (value * poison(ok, w.dtype) + nan_where_missing(columns)).reshape(points.shape[:-1])
 
 
 def _all_below(a: Array, b: Array) -> Array:
     each = [x[:, None] <= y[None] for x, y in zip(a, b, strict=True)]
-    return jax.tree.reduce(jnp.logical_and, each).astype(a.dtype)
+    return jax.tree.reduce(jnp.logical_and, each)
 
 
-@compiled(per_row=True)
-def _band(points: Array, sample: Sample, alpha: Array) -> Band:
-    estimate = _ecdf(points, sample)
+@compiled()
+def _band(estimate: Array, n: Array, alpha: Array) -> Band:
     alpha = alpha * poison((alpha > 0) & (alpha < 1), estimate.dtype)
-    margin = jnp.sqrt(jnp.log(2 / alpha) / (2 * _count(sample))).astype(estimate.dtype)
+    margin = jnp.sqrt(jnp.log(2 / alpha) / (2 * n)).astype(estimate.dtype)
     return Band(estimate, jnp.maximum(estimate - margin, 0), jnp.minimum(estimate + margin, 1))
 
 
 @compiled()
 def _test(levels: Array, sample: Sample) -> DKWTest:
-    ok = is_sound(sample, 1) & ((levels >= 0) & (levels <= 1)).all()
+    ok = is_sound(sample, 1, by_order=True) & ((levels >= 0) & (levels <= 1)).all()
     levels, n = levels * poison(ok, levels.dtype), _count(sample)
-    if sample.weights is not None:
-        levels = jnp.where(sample.weights > 0, levels, 2)  # Sorts after every row that counts.
+    if (present := sample.present) is not None:
+        levels = jnp.where(present, levels, 2)  # Sorts after every row that counts.
     ranks, levels = jnp.arange(len(levels), dtype=levels.dtype), sort(levels)
     gaps = jnp.maximum((ranks + 1) / n - levels, levels - ranks / n)
     statistic = jnp.where(ranks < n, gaps, 0).max() * poison(ok, levels.dtype)
@@ -152,8 +179,7 @@ def _test(levels: Array, sample: Sample) -> DKWTest:
 
 
 def _count(sample: Sample) -> Array:
-    count = len(sample.rows) if sample.weights is None else (sample.weights > 0).sum()
-    return jnp.asarray(count, sample.rows.dtype)
+    return jnp.asarray(sample.count, sample.rows.dtype)
 
 
 def _read_mask(mask: ArrayLike | None, data: ArrayLike) -> Numeric | None:
@@ -164,6 +190,7 @@ def _read_mask(mask: ArrayLike | None, data: ArrayLike) -> Numeric | None:
         raise TypeError(f"mask must be booleans, not {array.dtype}; DKW does not hold for weights.")
     if array.shape != numeric(data, "data").shape[:1]:
         raise ValueError(f"mask must have one entry for each row, not shape {array.shape}.")
+    check_rows(data=data, mask=mask)
     if inspect(lambda xp, m: not m.any(), array):
         raise ValueError("mask leaves no rows; at least one entry must be true.")
     return array

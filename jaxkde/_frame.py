@@ -9,17 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxkde import _labels
 from jaxkde._arrays import (
     ArrayLike,
     Numeric,
     cast,
-    column_names,
+    check_fits,
     is_traced,
     numeric,
     poison,
     promote,
+    widest,
 )
 from jaxkde._pytrees import pytree
+from jaxkde._weights import draw_rows
+
+# Rows too far out for the dtype to place a point beside them: see `_precision`. Each array is
+# (k, d): their values, how near a point must be to count as on one, and their kernels' reach.
+Strays = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+# A column is centred if it lies this many interquartile ranges from zero.
+_FAR_FROM_ZERO = 16
+_DRAWS = 1024
 
 
 @pytree
@@ -28,6 +39,7 @@ class Frame:
     origin: Numeric  # (2, d): a leading and a trailing part, so that float32 holds 48 bits of it
     event_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     columns: tuple[Any, ...] | None = dataclasses.field(metadata={"static": True})
+    strays: Strays | None = dataclasses.field(default=None, metadata={"transient": True})
 
     def relative(self, values: Numeric, dtype: np.dtype) -> Numeric:
         """`values` less the origin. NumPy values are rounded only after the subtraction."""
@@ -37,8 +49,7 @@ class Frame:
             if not origin.any():
                 return cast(values, dtype)
             if isinstance(values, np.ndarray):
-                # Nanosecond timestamps have more digits than float64.
-                wide = np.longdouble if values.dtype in (np.int64, np.uint64) else np.float64
+                wide = widest(values, np.zeros(1))
                 with np.errstate(over="ignore"):
                     out = np.empty_like(values, dtype)
                     return np.subtract(
@@ -69,27 +80,41 @@ class Frame:
     def take(self, columns: list[int]) -> "Frame":
         names = self.columns and tuple(self.columns[k] for k in columns)
         shape = (len(columns),) if len(columns) > 1 else ()
-        return Frame(self.origin[:, np.array(columns)], shape, names)
+        strays = jax.tree.map(lambda array: array[:, columns], self.strays)
+        return Frame(self.origin[:, np.array(columns)], shape, names, strays)
 
-    def check_column_order(self, value: ArrayLike, name: str) -> None:
-        # One row of a pandas DataFrame is a Series, which carries the column names as its keys.
-        names = tuple(value.keys()) if hasattr(value, "keys") else column_names(value)
-        ours = self.columns
-        if names and ours and any(a != b and a in ours for a, b in zip(names, ours, strict=False)):
-            raise ValueError(
-                f"the columns of {name} come in the order {list(names)}, but the data's in the "
-                f"order {list(ours)}; reorder them to match."
-            )
+    def check_columns(self, value: ArrayLike, name: str) -> None:
+        """Refuses a value for each column whose labels disagree with the columns' names."""
+        if self.event_shape and getattr(value, "shape", ())[-1:] == self.event_shape:
+            _labels.check_columns(_labels.last_axis_labels(value), self.columns, name)
+
+    def check_strays(self, points: Numeric) -> None:
+        """Refuses points (..., d) that lie beside a stray, but not on it."""
+        if self.strays is None or not isinstance(points, np.ndarray):
+            return
+        for value, same, reach in zip(*self.strays, strict=True):
+            gap = np.abs(points - value)
+            if ((gap < reach).all(-1) & (gap > same).any(-1)).any():
+                raise unresolved(self.origin.dtype, f"points beside {value.astype(float).tolist()}")
 
 
-def labels(data: ArrayLike) -> tuple[Any, ...] | None:
-    """The names of a DataFrame's columns, or the name of a Series."""
-    name = getattr(data, "name", None)
-    return column_names(data) or ((name,) if isinstance(name, str) and name else None)
+def unresolved(dtype: np.dtype, where: str) -> ValueError:
+    fix = "enable jax_enable_x64 and pass float64, or " * (dtype.itemsize < 8)
+    return ValueError(
+        f"{dtype} cannot resolve the bandwidth at {where}, which lie too many bandwidths from the "
+        f"rest of the data; {fix}fit distant parts separately."
+    )
 
 
 def read_points(points: ArrayLike, frame: Frame) -> Numeric:
     """`points` relative to the frame's origin, with shape (..., d)."""
+    values = points_as_given(points, frame)
+    frame.check_strays(values)
+    return frame.relative(values, promote(frame.origin.dtype, points, values))
+
+
+def points_as_given(points: ArrayLike, frame: Frame) -> Numeric:
+    """`points` in the user's units and precision, with shape (..., d)."""
     check_single(frame)
     values = numeric(points, "points")
     if not frame.event_shape:
@@ -102,24 +127,9 @@ def read_points(points: ArrayLike, frame: Frame) -> Numeric:
             f"points must have shape (..., {d}) to match data of shape (n, {d}), "
             f"not {values.shape}; put the coordinates on the last axis."
         )
-    frame.check_column_order(points, "points")
-    return frame.relative(values, promote(frame.origin.dtype, points, values))
-
-
-def read_box(box: tuple[ArrayLike, ArrayLike], name: str, frame: Frame) -> Numeric:
-    """(low, high) as an array (2, d), in the user's units."""
-    d = frame.origin.shape[1]
-    ends = [numeric(end, name) for end in box] if np.iterable(box) else []
-    if len(ends) != 2 or any(end.shape not in ((), (d,)) for end in ends):
-        raise ValueError(f"{name} must be (low, high), each a scalar or {d} value(s).")
-    xp = jnp if is_traced(ends) else np
-    array = xp.stack([xp.broadcast_to(end, (d,)) for end in ends])
-    if not is_traced(array) and not (array[0] < array[1]).all():
-        raise ValueError(
-            f"{name} must be (low, high) with low < high, and ±inf for an open side, "
-            f"not {array.tolist()}."
-        )
-    return array
+    frame.check_columns(points, "points")
+    check_fits(values.shape, f"points of shape {values.shape}", "pass them in batches")
+    return values
 
 
 def check_single(frame: Frame) -> None:
@@ -131,17 +141,37 @@ def check_single(frame: Frame) -> None:
 
 
 def choose_origin(rows: np.ndarray, weights: Numeric | None, dtype: np.dtype) -> np.ndarray:
-    """Zero; or for a column that lies far from it, the nearer quartile."""
-    if weights is not None and not is_traced(weights):
-        rows = rows[np.asarray(weights) > 0]
-    few = rows[:: max(1, len(rows) // 1024)].astype(np.float64)
-    few = np.sort(few[(np.abs(few) < np.finfo(dtype).max).all(1)], axis=0)
+    """Zero; or for a column that lies far from it, the nearer quartile, by weight.
+
+    A value that many rows share is left out. It needs no resolving, and is often a distant code.
+    """
+    weights = None if weights is None or is_traced(weights) else np.asarray(weights)
+    few = _sorted_draws(rows, weights, dtype)
     if len(few) == 0:
         return np.zeros((2, rows.shape[1]), dtype)
-    low, high = few[len(few) // 4], few[-1 - len(few) // 4]
-    origin = np.clip(0, low, high)
-    origin[np.abs(origin) < 16 * (high - low)] = 0
+    origin, quarter = _nearer_quartile(few), len(few) // 4 + 1
+    shared = few[quarter:] == few[:-quarter]
+    for k in np.flatnonzero(shared.any(0) & (np.abs(few).max(0) > 0)):
+        rest = rows[:, k].astype(float) != few[shared[:, k].argmax(), k]
+        mass = None if weights is None else weights[rest]
+        if len(others := _sorted_draws(rows[rest, k, None], mass, dtype)):
+            # One other value, as in a column of 0 and 1, is no better a centre than zero.
+            varied = others[0, 0] < others[-1, 0]
+            origin[k] = _nearer_quartile(others if varied else few[[0, -1], k, None])[0]
     return split_origin(origin, dtype)
+
+
+def _sorted_draws(rows: np.ndarray, weights: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    if weights is not None and not weights.any():
+        return rows[:0]
+    few = cast(rows[draw_rows(len(rows), weights, _DRAWS)], np.dtype(float))
+    return np.sort(few[(np.abs(few) < np.finfo(dtype).max).all(1)], axis=0)
+
+
+def _nearer_quartile(ordered: np.ndarray) -> np.ndarray:
+    low, high = ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]
+    nearer = np.clip(0, low, high)
+    return np.where(np.abs(nearer) < _FAR_FROM_ZERO * (high - low), 0, nearer)
 
 
 def split_origin(origin: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -3,9 +3,11 @@
 from jax import Array
 
 from jaxkde._arrays import ArrayLike
+from jaxkde._box import BoxLike
 from jaxkde._density.pdf import leave_one_out
 from jaxkde._kde import fit
 from jaxkde._kernels import Kernel
+from jaxkde._padding import trim
 from jaxkde._sample import check_two_rows
 
 
@@ -16,7 +18,7 @@ def pdf(
     *,
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
 ) -> Array:
     """The kernel density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), with the weights normalised.
 
@@ -29,8 +31,9 @@ def pdf(
         bandwidth: The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance H.
         weights: Non-negative, shape (n,), at any scale. A row of weight 0 is absent.
         kernel: "gaussian", "epanechnikov", "biweight", "triweight", "uniform", or a `Kernel`.
-        bounds: (low, high), each a scalar or (d,), with ±inf for an open side. The density is 0
-            outside, and the mass that would fall there is folded back in.
+        bounds: (low, high), each a scalar or (d,); or a dict of (low, high) by column name or
+            position. None or ±inf is an open side. The density is 0 outside, and the mass that
+            would fall there is folded back in.
 
     >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
     0.242
@@ -45,7 +48,7 @@ def logpdf(
     *,
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
 ) -> Array:
     """log f̂(x), finite far into the tails. Arguments are as for `pdf`.
 
@@ -62,7 +65,7 @@ def cdf(
     *,
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
 ) -> Array:
     """The integral of f̂ up to each point, for one column. Arguments are as for `pdf`.
 
@@ -78,7 +81,7 @@ def loo_logpdf(
     *,
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
 ) -> Array:
     """Each row's log density without that row: log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ).
 
@@ -87,6 +90,7 @@ def loo_logpdf(
     >>> [round(value, 3) for value in loo_logpdf([0.0, 2.0], 1.0).tolist()]
     [-2.919, -2.919]
     """
-    kde = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)
-    check_two_rows(kde._model.sample, "loo_logpdf")
-    return leave_one_out(kde._model)
+    model = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)._model
+    check_two_rows(model.sample, "loo_logpdf")
+    n = len(model.sample.rows)
+    return trim(leave_one_out(model.padded(2 * n)), (n,))

@@ -1,11 +1,12 @@
 """The fitted density, and `fit`."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxkde import _stored
@@ -16,23 +17,32 @@ from jaxkde._arrays import (
     read_alpha,
     read_probabilities,
     read_shape,
+    to_device,
 )
 from jaxkde._band import Band
 from jaxkde._bandwidth import deviations, rescale, to_factor
+from jaxkde._bounds import show_bounds
+from jaxkde._box import BoxLike
 from jaxkde._density import slices
 from jaxkde._density.band import confidence_band
 from jaxkde._density.cdf import probability, quantile
 from jaxkde._density.draw import draw
-from jaxkde._density.grid import Grid, make_grid
+from jaxkde._density.grid import Grid
 from jaxkde._density.levels import hdr_levels
-from jaxkde._density.model import Model, read_model
+from jaxkde._density.model import Model, read_model, resolved
 from jaxkde._density.pdf import density
+from jaxkde._density.tabulate import make_grid
 from jaxkde._frame import Frame, check_single, read_points
 from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
+from jaxkde._padding import at_points, draws
 from jaxkde._pytrees import pytree
 from jaxkde._sample import check_two_rows, read_sample
 from jaxkde._selection.result import Selection, findings, has_outcome, outcome, show_bandwidth
 from jaxkde._selection.select import Options, select
+
+# The work for each row and point, as a multiple of the density's. It sets how far to pad.
+_CDF_COST, _QUANTILE_COST, _BAND_COST = 4, 128, 128
+_DRAW_COST = 128
 
 
 @pytree
@@ -55,21 +65,23 @@ class KDE:
 
     def pdf(self, points: ArrayLike) -> Array:
         """The density at `points`. See `jaxkde.pdf`."""
-        return density(read_points(points, self._frame), self._model, log=False)
+        return self._at(functools.partial(density, log=False), read_points(points, self._frame))
 
     def logpdf(self, points: ArrayLike) -> Array:
         """The log density at `points`. See `jaxkde.logpdf`."""
-        return density(read_points(points, self._frame), self._model, log=True)
+        return self._at(functools.partial(density, log=True), read_points(points, self._frame))
 
     def cdf(self, points: ArrayLike) -> Array:
         """P(X ≤ x) for each of `points`, for one column."""
-        model = self._one_column("cdf")
-        return probability(read_points(points, self._frame), model, upper=False)
+        self._check_one_column("cdf")
+        below = functools.partial(probability, upper=False)
+        return self._at(below, read_points(points, self._frame), _CDF_COST)
 
     def sf(self, points: ArrayLike) -> Array:
         """P(X > x), which keeps its digits in the upper tail where 1 − cdf would not."""
-        model = self._one_column("sf")
-        return probability(read_points(points, self._frame), model, upper=True)
+        self._check_one_column("sf")
+        above = functools.partial(probability, upper=True)
+        return self._at(above, read_points(points, self._frame), _CDF_COST)
 
     def quantile(self, p: ArrayLike) -> Array:
         """The inverse of `cdf`, for p of any shape. At 0 and 1, the ends of the support.
@@ -77,9 +89,9 @@ class KDE:
         >>> round(fit([0.0], 1.0).quantile(0.975).item(), 3)
         1.96
         """
-        model = self._one_column("quantile")
-        level = read_probabilities(p, "p", model.bandwidth.dtype)
-        return self._in_data_units(quantile(level, model)[..., None])
+        self._check_one_column("quantile")
+        level = read_probabilities(p, "p", self.bandwidth.dtype)[..., None]
+        return self._at(lambda *args: self._in_data_units(quantile(*args)), level, _QUANTILE_COST)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Random draws, of shape `shape` and then a row's. Differentiable in data and bandwidth.
@@ -87,11 +99,18 @@ class KDE:
         >>> fit([[0.0, 0.0]], 1.0).sample(jax.random.key(0), 5).shape
         (5, 2)
         """
-        return self._in_data_units(draw(key, self._single(), shape=read_shape(shape)))
+        model = self._single().padded(1, key)
+        return draws(
+            lambda count: self._in_data_units(draw(key, model, count=count)),
+            read_shape(shape, model.d),
+            _DRAW_COST * model.d,
+            (key, model),
+        )
 
     def marginal(self, dims: slices.Dims) -> "KDE":
         """The density of the columns `dims`, by position or by name. Gaussian kernel only."""
-        return KDE(None, *slices.marginal(self._single(), self._frame, dims))
+        model, frame = self._single(), self._frame
+        return KDE(None, *slices.marginal(model, frame, slices.read_dims(dims, frame)))
 
     def conditional(self, dims: slices.Dims, values: ArrayLike) -> "KDE":
         """The density of the other columns, where `dims` equal `values`. Gaussian kernel only.
@@ -105,7 +124,7 @@ class KDE:
     def grid(
         self,
         size: int | Sequence[int] | None = None,
-        limits: tuple[ArrayLike, ArrayLike] | None = None,
+        limits: BoxLike = None,
     ) -> Grid:
         """The density on a regular grid; for d ≤ 3, in time linear in n.
 
@@ -114,23 +133,26 @@ class KDE:
 
         Args:
             size: The number of nodes on every axis, or on each. 1,024, 256 and 64 for d = 1 to 3.
-            limits: (low, high), each a scalar or (d,). By default the grid takes in the data and
+            limits: Written as `bounds` are, with None for the default. That takes in the data and
                 four bandwidths more, but leaves out far outliers.
 
         >>> fit([0.0], 1.0).grid(3, (-1, 1)).density.tolist()  # doctest: +NUMBER
         [0.242, 0.399, 0.242]
         """
-        return make_grid(self._single(), self._frame, size, limits)
+        grid = make_grid(self._single(), self._frame, size, limits)
+        return dataclasses.replace(grid, _pdf=self.pdf)
 
-    def hdr_levels(self, probs: ArrayLike) -> Array:
+    def hdr_levels(self, probs: ArrayLike, log: bool = False) -> Array:
         """For each probability, the density level whose upper set holds that much of the truth.
 
         It is the weighted 1 − p quantile of the rows' leave-one-out densities. A row's copies are
         left out with it, as far as rounding or an atom does not explain them.
+
+        With `log`, it is the level of `logpdf`. Without, a level that would underflow is an error.
         """
         model = self._single()
         check_two_rows(model.sample, "hdr_levels")
-        return hdr_levels(read_probabilities(probs, "probs", model.bandwidth.dtype), model)
+        return hdr_levels(read_probabilities(probs, "probs", model.bandwidth.dtype), model, log=log)
 
     def band(self, key: Array, points: ArrayLike, *, alpha: ArrayLike = 0.05) -> Band:
         """A band that holds the true density at all of `points` with probability about 1 − α.
@@ -146,7 +168,10 @@ class KDE:
                 "band does not support bounds, because the bias at an edge is too large to "
                 "remove; transform the data to an open scale and fit without them."
             )
-        return confidence_band(key, read_points(points, self._frame), read_alpha(alpha), model)
+        y, level = read_points(points, self._frame), read_alpha(alpha)
+        return self._at(
+            lambda y, model: confidence_band(key, y, level, model), y, _BAND_COST, (key, level)
+        )
 
     def __repr__(self) -> str:
         model, frame = self._model, self._frame
@@ -163,6 +188,8 @@ class KDE:
         if batch:
             return f"KDE, batch of shape {tuple(batch)}: {', '.join(notes)}"
         lines = [f"KDE: {', '.join(notes)}", show_bandwidth(self.bandwidth)]
+        if model.sample.bounds is not None:
+            lines += [show_bounds(model.sample.bounds, frame)]
         if self.selection is not None and has_outcome(self.selection):
             lines += ["search: {}\n    {}".format(*outcome(self.selection))]
             lines += findings(self.selection, frame.columns)
@@ -178,10 +205,28 @@ class KDE:
         check_single(self._frame)
         return self._model
 
-    def _one_column(self, operation: str) -> Model:
+    def _at(
+        self,
+        function: Callable[[Array, Model], Any],
+        points: Numeric,
+        cost: float = 1,
+        shared: Any = None,
+    ) -> Any:
+        """`function(points, model)` at standard sizes, for points (..., d).
+
+        It sees all the points at once if it has other `shared` inputs.
+        """
+        shape = points.shape[:-1]
+        model = self._model.padded(cost * math.prod(shape), (points, shared))
+        cost *= model.pair_cost * len(model.sample.rows)
+        others, together = (model, shared), shared is not None
+        return at_points(
+            lambda y: function(y, model), points, shape, cost, others, together=together
+        )
+
+    def _check_one_column(self, operation: str) -> None:
         if self._single().d > 1:
             raise ValueError(f"{operation} is for one column; take kde.marginal(k) first.")
-        return self._model
 
     def _in_data_units(self, values: Array) -> Array:
         d = self._model.d
@@ -195,7 +240,7 @@ def fit(
     weights: ArrayLike | None = None,
     counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
     adjust: ArrayLike = 1.0,
     **options: Any,
 ) -> KDE:
@@ -229,13 +274,7 @@ def fit(
         selection, model = None, read_model(sample, frame, bandwidth, kernel)
     if not (isinstance(adjust, float) and adjust == 1):
         model = dataclasses.replace(model, bandwidth=rescale(model.bandwidth, adjust))
+    if options.get("guard", True):  # A raw descent may collapse, and says so in its status.
+        model, frame = resolved(model, frame)
     model.check_images()
-    return KDE(selection, jax.tree.map(_own, model), frame)
-
-
-def _own(array: Numeric) -> Numeric:
-    """A device array that the caller's later changes to a NumPy array cannot reach."""
-    if not isinstance(array, np.ndarray):
-        return array
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(array.copy())
+    return KDE(selection, jax.tree.map(to_device, model), frame)

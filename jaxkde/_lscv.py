@@ -4,14 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._arrays import ArrayLike
-from jaxkde._density.model import Model, read_model
+from jaxkde._box import BoxLike
+from jaxkde._density.model import Model, read_model, resolved
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._sample import check_two_rows, read_sample
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.reference import oversmoothed_ratio
 from jaxkde._summary.spread import robust_root
 from jaxkde._sums.devices import compiled
-from jaxkde._sums.engines import engine, uses_fft
+from jaxkde._sums.engines import engine, row_cost, uses_fft
 from jaxkde._sums.folded import Mirrored
 from jaxkde._sums.interface import Rows
 
@@ -21,7 +22,7 @@ def lscv(
     bandwidth: ArrayLike,
     *,
     weights: ArrayLike | None = None,
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
     method: str = "exact",
 ) -> Array:
     """The least-squares cross-validation criterion for the Gaussian kernel.
@@ -38,7 +39,7 @@ def lscv(
     """
     sample, frame = read_sample(data, weights, bounds)
     check_two_rows(sample, "lscv")
-    model = read_model(sample, frame, bandwidth, GAUSSIAN)
+    model, _ = resolved(read_model(sample, frame, bandwidth, GAUSSIAN), frame)
     model.check_images()
     fft = uses_fft(method, *sample.rows.shape, bounded=sample.bounds is not None)
     if model.needs_images and method == "fft":
@@ -46,7 +47,7 @@ def lscv(
             "method='fft' needs each bounded column to be uncorrelated with the rest in the "
             "bandwidth; pass a vector bandwidth, or use method='exact'."
         )
-    return _lscv(model, fft=fft)
+    return _lscv(model.padded(row_cost(len(sample.rows), fft=fft)), fft=fft)
 
 
 def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -63,7 +64,8 @@ def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | Non
     """
     sample, frame = read_sample(data, weights)
     check_two_rows(sample, "lscv_loss")
-    return _lscv_loss(read_model(sample, frame, bandwidth, GAUSSIAN))
+    model, _ = resolved(read_model(sample, frame, bandwidth, GAUSSIAN), frame)
+    return _lscv_loss(model.padded(row_cost(len(sample.rows), fft=False)))
 
 
 @compiled("fft")

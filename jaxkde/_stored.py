@@ -1,5 +1,6 @@
 """What a pickle of a `KDE` holds. It is plain data, so that the classes inside can change."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ from jaxkde._frame import Frame, split_origin
 from jaxkde._sample import Sample
 from jaxkde._selection.result import Selection
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, Any]:
+    strays = frame.strays
     selection, model, frame = jax.device_get((selection, model, frame))
     bounds = model.sample.bounds
     return {
@@ -22,6 +24,7 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
         "selection": selection,
         "rows": model.sample.rows,
         "weights": model.sample.weights,
+        "log_weights": model.sample.log_weights,
         "counts": model.sample.counts,
         "bounds": bounds and (bounds.low, bounds.high, bounds.columns),
         "bandwidth": model.bandwidth,
@@ -30,6 +33,7 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
         "origin": frame.origin,
         "event_shape": frame.event_shape,
         "columns": frame.columns,
+        "strays": strays,
     }
 
 
@@ -38,11 +42,15 @@ def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
         raise ValueError("this KDE was pickled by a later release of jaxkde; upgrade to load it.")
     if state["format"] == 1:
         state = state | {"counts": None}
+    if state["format"] <= 2:
+        with np.errstate(divide="ignore"):
+            state = state | {"log_weights": jax.tree.map(np.log, state["weights"]), "strays": None}
     bounds = state["bounds"] and Bounds(*state["bounds"])
-    sample = Sample(state["rows"], state["weights"], bounds, state["counts"])
+    sample = Sample(state["rows"], state["weights"], bounds, state["counts"], state["log_weights"])
     model = Model(sample, state["bandwidth"], state["kernel"], state["separable"])
     origin = state["origin"]
     if (dtype := jax.dtypes.canonicalize_dtype(origin.dtype)) != origin.dtype:  # x64 is now off.
         origin = np.moveaxis(split_origin(origin.sum(-2), dtype), 0, -2)
     frame = Frame(origin, state["event_shape"], state["columns"])
-    return jax.device_put((state["selection"], model, frame))
+    selection, model, frame = jax.device_put((state["selection"], model, frame))
+    return selection, model, dataclasses.replace(frame, strays=state["strays"])

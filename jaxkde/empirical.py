@@ -1,7 +1,7 @@
 """Plug-in functionals: what a statistic is when the empirical distribution stands in for the truth.
 
 `data` and `weights` are as for `jaxkde.pdf`. For (n, d) data, all but `expectation` work on each
-column alone.
+column alone. `expectation`, `quantile` and `median` admit infinite rows.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, is_traced, numeric, poison, read_probabilities
+from jaxkde._arrays import ArrayLike, Numeric, is_traced, numeric, poison, read_probabilities
 from jaxkde._frame import Frame
 from jaxkde._linalg import norm
+from jaxkde._padding import at_points, pad_rows
 from jaxkde._sample import Sample, clean, is_sound, read_sample
 from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import cumulative, keys_of, sort
+from jaxkde._sums.order import SORT_COST, cumulative, keys_of, sort
 from jaxkde._sums.rows import anchor
 
 __all__ = ["expectation", "mean", "median", "quantile", "variance"]
@@ -31,9 +32,9 @@ def expectation(
     >>> expectation(lambda x: x**2, [1.0, 3.0]).item()
     5.0
     """
-    sample, frame = read_sample(data, weights)
-    rows, w = _present_rows(sample)
-    values = jax.vmap(fn)(_in_data_units(rows, sample, frame))
+    sample, frame = read_sample(data, weights, by_order=True)
+    rows, w = _present_rows(_padded(sample))
+    values = jax.vmap(fn)(_in_users_shape(_unless_lost(rows, _lost_values(sample)), frame))
     return jax.tree.map(lambda v: (v * w.reshape(-1, *[1] * (v.ndim - 1))).sum(0), values)
 
 
@@ -44,7 +45,8 @@ def mean(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     1.0
     """
     sample, frame = read_sample(data, weights)
-    return _in_data_units(_moments(sample)[0], sample, frame)
+    centre, _, sd = _moments(_padded(sample))
+    return frame.absolute(centre, lambda: sd)
 
 
 def variance(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -54,7 +56,7 @@ def variance(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     4.0
     """
     sample, frame = read_sample(data, weights)
-    return _moments(sample)[1].reshape(frame.event_shape)
+    return _moments(_padded(sample))[1].reshape(frame.event_shape)
 
 
 def quantile(p: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -63,13 +65,19 @@ def quantile(p: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None)
     >>> quantile([0, 0.5, 0.51], [4.0, 1.0, 2.0, 3.0]).tolist()
     [1.0, 2.0, 3.0]
     """
-    sample, frame = read_sample(data, weights)
+    sample, frame = read_sample(data, weights, by_order=True)
     level, rank = read_probabilities(p, "p", sample.rows.dtype), None
     if weights is None and not is_traced(level):
         # In float32, p·n could land on either side of a whole number.
         exact = np.asarray(numeric(p, "p")) * len(sample.rows)
-        rank = np.maximum(np.ceil(exact).astype(int) - 1, 0)
-    return _in_data_units(_quantile(level, rank, sample), sample, frame)
+        rank = np.asarray(np.maximum(np.ceil(exact) - 1, 0), np.int32)
+    padded, lost = _padded(sample, level), _lost_values(sample)
+
+    def values(given: tuple[Array, Array | None]) -> Array:
+        # Rounding keeps the order, so the quantile of the rounded rows is the rounded quantile.
+        return _in_users_shape(_unless_lost(_quantile(*given, padded), lost), frame)
+
+    return at_points(values, (level, rank), level.shape, SORT_COST, padded, together=True)
 
 
 def median(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -81,14 +89,52 @@ def median(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     return quantile(0.5, data, weights=weights)
 
 
-def _in_data_units(values: Array, sample: Sample, frame: Frame) -> Array:
-    return frame.absolute(values, lambda: _moments(sample)[2])
+def _padded(sample: Sample, others: Any = None) -> Sample:
+    return pad_rows(sample, SORT_COST * sample.rows.shape[1], others)
 
 
-@jax.jit
+def _in_users_shape(values: Array, frame: Frame) -> Array:
+    return values if frame.event_shape else values[..., 0]
+
+
+def _lost_values(sample: Sample) -> list[Numeric]:
+    """For each column, what rows became where rounding has spoilt them.
+
+    That is, moved them by over 1/64 of the column's deviation, or out of the dtype's range.
+    """
+    x, rounded, w = sample.given, sample.rows, sample.weights
+    if not isinstance(x, np.ndarray) or x.dtype == rounded.dtype:
+        return []
+    if w is not None and not is_traced(w):
+        x, rounded = x[np.asarray(w) > 0], rounded[np.asarray(w) > 0]
+
+    def of_column(x: np.ndarray, rounded: np.ndarray) -> np.ndarray:
+        x, rounded = x[np.isfinite(x)].astype(float), rounded[np.isfinite(x)]
+        with np.errstate(over="ignore", invalid="ignore"):
+            sd = x.std() if len(x) and x.min() < x.max() else np.inf
+        vanished = (x != 0) & (np.abs(rounded) < np.finfo(rounded.dtype).tiny)
+        return np.unique(rounded[(np.abs(x - rounded) > sd / 64) | vanished | np.isinf(rounded)])
+
+    return [of_column(*pair) for pair in zip(x.T, rounded.T, strict=True)]
+
+
+def _unless_lost(values: Array, lost: list[Numeric]) -> Array:
+    """Values (..., d) that were picked from the rows."""
+    if not any(map(len, lost)):
+        return values
+    hit = jnp.stack([jnp.isin(values[..., k], x, method="sort") for k, x in enumerate(lost)], -1)
+    if not is_traced(hit) and hit.any():
+        raise ValueError(
+            f"{values.dtype} cannot resolve the data near {values[hit][0]}; centre or rescale "
+            "them, or enable jax_enable_x64."
+        )
+    return values * poison(~hit, values.dtype)
+
+
+@compiled()
 def _present_rows(sample: Sample) -> tuple[Array, Array]:
     """Rows (n, d), with a real row in place of each absent one so that any function suits it."""
-    x, w, _ = clean(sample, is_sound(sample, 1))
+    x, w, _ = clean(sample, is_sound(sample, 1, by_order=True))
     return jnp.where((w == 0)[:, None], x[:, w.argmax()][None], x.T), w
 
 
@@ -105,14 +151,16 @@ def _moments(sample: Sample) -> tuple[Array, Array, Array]:
 
 @compiled()
 def _quantile(p: Array, rank: Array | None, sample: Sample) -> Array:
-    ok = is_sound(sample, 1)
+    ok, n = is_sound(sample, 1, by_order=True), sample.count
     x, w, _ = clean(sample, ok)
     # F̂ and p are both rounded, so a near tie between them is a tie.
     level = jnp.maximum(p * (1 - 2 * jnp.finfo(w.dtype).eps), jnp.finfo(w.dtype).tiny)
 
     def of_column(column: Array) -> Array:
         if sample.weights is None:
-            index = jnp.where(p == 1, len(w), jnp.ceil(level * len(w)).astype(int)) - 1
+            index = jnp.where(p == 1, n, jnp.ceil(level * n).astype(int)) - 1
+            if sample.size is not None:
+                column = jnp.where(w == 0, jnp.inf, column)  # Padding sorts last.
             return sort(column)[index if rank is None else rank]
         _, column, mass = jax.lax.sort(
             (keys_of(column), column, jax.lax.stop_gradient(w)), num_keys=1

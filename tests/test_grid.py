@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,3 +138,50 @@ def test_axes_that_float32_cannot_resolve(rng):
 def test_bad_requests(options, message):
     with pytest.raises(ValueError, match=message):
         fit(np.eye(2), 1.0).grid(**options)
+
+
+def mass(grid):
+    total = np.asarray(grid.density)
+    for axis in grid.axes[::-1]:
+        total = np.trapezoid(total, axis)
+    return total
+
+
+@pytest.mark.parametrize("d", [1, 2])
+@pytest.mark.parametrize("kind", ["heavy rows", "counts", "every 11th row", "a small cluster"])
+def test_default_limits_hold_the_mass(kind, d, rng):
+    data, options = rng.normal(size=(N, d)), {}
+    if kind == "every 11th row":
+        data[np.arange(N) % 11 > 0] += 30
+    elif kind == "a small cluster":
+        data[:200] += 30
+    else:
+        data[1:6] = 30
+        options = {"counts" if kind == "counts" else "weights": np.where(data[:, 0] > 9, N // 5, 1)}
+    assert_allclose(mass(fit(data, 0.3, **options).grid()), 1, atol=2e-3)
+
+
+@pytest.mark.parametrize("d", [1, 2])
+def test_a_coarse_grid_never_interpolates_wrongly(d, rng):
+    data = rng.lognormal(0, 3, (2000, d))
+    kde, points = fit(data, 0.02), data[data.max(1) < 20]
+    grid = kde.grid()
+    assert_allclose(grid.interpolate(points), kde.pdf(points), rtol=1e-5)
+    assert_array_equal(grid.interpolate(np.full((2, d), [[-9], [np.nan]])), [0, np.nan])
+    traced = jax.jit(lambda kde: kde.grid().interpolate(points))(kde)
+    assert_allclose(traced, kde.pdf(points), rtol=1e-4)
+    for without_rows in pickle.loads(pickle.dumps(grid)), jax.device_put(grid):
+        with pytest.raises(ValueError, match="too far apart"):
+            without_rows.interpolate(points)
+    assert np.isnan(jax.jit(lambda grid: grid.interpolate(points))(grid)).all()
+
+
+def test_interpolation_is_near_the_density_at_any_size(rng):
+    kde = fit(np.r_[rng.normal(size=100), np.full(20, 0.123)], 0.05)
+    points = np.linspace(-2, 2, 1001)
+    exact = kde.pdf(points)
+    for size in np.unique(np.geomspace(2, 1024, 60).astype(int)):
+        values = kde.grid(size, (-2, 2)).interpolate(points)
+        assert_allclose(values, exact, atol=0.011 * exact.max(), rtol=0)
+    again = pickle.loads(pickle.dumps(kde.grid(1024, (-2, 2))))
+    assert_array_equal(again.interpolate(points), values)

@@ -99,7 +99,7 @@ def test_the_second_pickle_format_loads():
 def test_a_later_pickle_format_is_refused():
     kde = jaxkde.fit([0.0], 1.0)
     with pytest.raises(ValueError, match="later release"):
-        kde.__setstate__(kde.__getstate__() | {"format": 3})
+        kde.__setstate__(kde.__getstate__() | {"format": 4})
 
 
 def exported(function, *args):

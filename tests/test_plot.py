@@ -1,10 +1,13 @@
 """What each picture draws, read back from its artists."""
 
+import io
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.contour import ContourSet
+from matplotlib.path import Path
 from numpy.testing import assert_allclose
 
 import jaxkde
@@ -96,3 +99,56 @@ def test_bad_requests():
         plot.density(FRAME)
     with pytest.raises(ValueError, match="level must lie"):
         plot.ecdf(FRAME.wait, level=95)
+
+
+def test_a_name_with_dollars_stays_text(ax):
+    data = FRAME.set_axis(["cost_$_per_$", r"$\nonsense$"], axis=1)
+    for axes in plot.ecdf(data.iloc[:, 0], ax), plot.corner(jaxkde.fit(data, [0.2, 4.0]))[1, 0]:
+        axes.figure.savefig(io.BytesIO())
+        assert axes.get_xlabel() == "cost_$_per_$"
+
+
+def test_corner_with_numbered_columns_and_limits_by_column():
+    kde = jaxkde.fit(FRAME.set_axis([1, 2], axis=1), [0.2, 4.0])
+    x = plot.corner(kde, limits={-1: (60, None)}, band=False)[1, 1].lines[0].get_xdata()
+    assert_allclose(x[[0, -1]], [60, 96 + 4 * 4], rtol=1e-6)
+
+
+def test_ecdf_with_infinite_rows(ax):
+    y = plot.ecdf([-np.inf, 1, 2, np.inf], ax).lines[0].get_ydata()
+    assert_allclose(y, [0.25, 0.5, 0.75, 0.75])
+
+
+@pytest.mark.parametrize("kind", ["lognormal", "far clusters", "a spike"])
+def test_a_curve_shows_the_true_peak(kind, ax, rng):
+    data = {
+        "lognormal": rng.lognormal(0, 3, 2000),
+        "far clusters": rng.choice(np.linspace(0, 900, 10), 2000) + 0.1 * rng.normal(size=2000),
+        "a spike": np.r_[20 * rng.normal(size=1900), np.full(100, 3.21)],
+    }[kind]
+    kde = jaxkde.fit(data, 0.01)
+    x, y = plot.density(kde, ax, band=False).lines[0].get_data()
+    shown = data[(data > x[0]) & (data < x[-1])]
+    exact = kde.pdf(shown)
+    assert len(shown) > 0.97 * len(data)
+    assert_allclose(np.interp(shown, x, y), exact, atol=0.02 * exact.max(), rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("draw", "h"),
+    [
+        (lambda r, n: r.lognormal(0, 2, (n, 2)), 0.05),
+        (lambda r, n: r.normal(size=(n, 2)) + 2000 * r.integers(0, 2, (n, 2)), 0.4),
+        (lambda r, n: 1e25 * r.normal(size=(n, 2)), 3e24),
+        (lambda r, n: r.normal(size=(n, 2)) * np.where(r.random((n, 1)) < 0.15, 10, 1000), 6),
+    ],
+    ids=["lognormal", "far clusters", "huge units", "a den"],
+)
+def test_contours_show_the_true_regions(draw, h, ax, rng):
+    kde, fresh = jaxkde.fit(draw(rng, 2000), h), draw(rng, 2000)
+    plot.density(kde, ax, probs=[0.5, 0.95])
+    lines = next(c for c in ax.collections if isinstance(c, ContourSet) and not c.filled)
+    for level, rings in zip(kde.hdr_levels([0.95, 0.5], log=True), lines.allsegs, strict=True):
+        drawn = sum(Path(ring).contains_points(fresh) for ring in rings) % 2 == 1
+        assert (drawn == (kde.logpdf(fresh) >= level)).mean() > 0.97

@@ -1,7 +1,5 @@
 """Random draws: a row by its weight, plus a draw from its kernel, folded into any bounds."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,17 +11,16 @@ from jaxkde._sums.devices import compiled
 from jaxkde._sums.order import cumulative
 
 
-@compiled("shape")
-def draw(key: Array, model: Model, *, shape: tuple[int, ...]) -> Array:
-    """Draws of shape (*shape, d), relative to the origin."""
+@compiled("count")
+def draw(key: Array, model: Model, *, count: int) -> Array:
+    """Draws of shape (count, d), relative to the origin. Asking for more only adds to them."""
     x, w, bounds, factor, _ = model.ready()
     row_key, noise_key = jax.random.split(key)
-    count = math.prod(shape)
     if model.sample.weights is None:
-        row = jax.random.randint(row_key, (count,), 0, len(w))
+        row = jax.random.randint(row_key, (count,), 0, model.sample.count)
     else:
         level = 1 - jax.random.uniform(row_key, (count,), w.dtype)
         row = jnp.searchsorted(cumulative(jax.lax.stop_gradient(w)), level)
     noise = model.kernel.draw(noise_key, (count,), model.d, w.dtype).T
     y = x[:, row] + (dot(factor, noise) if factor.ndim == 2 else factor[:, None] * noise)
-    return (y if bounds is None else fold(y, bounds)).T.reshape(*shape, model.d)
+    return (y if bounds is None else fold(y, bounds)).T

@@ -1,34 +1,24 @@
-"""The density on a regular grid."""
+"""`Grid`, and interpolation between its nodes."""
 
 import dataclasses
-import math
-import numbers
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.ndimage import map_coordinates
 
-from jaxkde._arrays import ArrayLike, Numeric, is_traced, poison
-from jaxkde._bandwidth import as_matrix, deviations, to_factor
-from jaxkde._density.model import Model
-from jaxkde._density.pdf import density
-from jaxkde._frame import Frame, read_box, read_points
+from jaxkde._arrays import ArrayLike, is_traced, poison
+from jaxkde._frame import Frame, read_points
 from jaxkde._lanes import when
+from jaxkde._padding import at_points, pad, standard_shape
 from jaxkde._pytrees import pytree
-from jaxkde._sums import nodes
 from jaxkde._sums.devices import compiled
-from jaxkde._sums.nodes import Task
-from jaxkde._sums.order import quantiles
-from jaxkde._sums.rows import extent
-from jaxkde._sums.spectrum import MOST_DIMENSIONS
 
-_MOST_NODES = 2**26
-# Up to this many pairs of a row and a node, an exact sum is as quick as the FFT.
-_FEW_PAIRS = 2**24
+# The largest error of interpolation that is allowed, as a share of the peak.
+_TOLERANCE = 0.01
 
 
 @pytree
@@ -45,150 +35,74 @@ class Grid:
     density: Array
     _limits: Array = dataclasses.field(repr=False)  # (2, d), relative to the frame's origin
     _frame: Frame = dataclasses.field(repr=False)
+    # (d,): the step between nodes, in bandwidths. A pickle from 0.1 has none.
+    _spacing: Array | None = dataclasses.field(default=None, repr=False)
+    # The exact density. As a leaf, it would copy the rows into every result of `jit` and `vmap`.
+    _pdf: Callable[[ArrayLike], Array] | None = dataclasses.field(
+        default=None, repr=False, metadata={"transient": True}
+    )
 
     def interpolate(self, points: ArrayLike) -> Array:
-        """The density at `points`, multilinear between the nodes, and 0 outside the grid."""
-        return _interpolate(read_points(points, self._frame), self.density, self._limits)
+        """The density at `points`, multilinear between the nodes, and 0 outside the grid.
 
-
-def make_grid(
-    model: Model,
-    frame: Frame,
-    size: int | Sequence[int] | None,
-    limits: tuple[ArrayLike, ArrayLike] | None,
-) -> Grid:
-    shape = _read_size(size, model.d)
-    box = None if limits is None else _read_limits(limits, frame)
-    box, axes, resolved, ok = _place(model, box, frame.origin, size=shape)
-    if not is_traced(resolved) and not resolved:
-        raise ValueError(
-            f"{box.dtype} cannot tell this grid's nodes apart so far from zero; centre the data, "
-            "enable jax_enable_x64, or ask for fewer nodes."
+        Where the nodes are too far apart for that to be within about 1% of the peak, it is `pdf`.
+        That needs the rows, which a grid loses when it is pickled or passes through a transform.
+        Such a coarse grid then raises an error.
+        """
+        y, count = read_points(points, self._frame), np.array(self.density.shape, np.int32)
+        table = pad(self.density, standard_shape(self.density.shape, 64, self.density), 0)
+        fine = _is_fine(table, count, self._spacing)
+        if self._pdf is None and not is_traced(fine) and not fine:
+            raise ValueError(
+                "this grid's nodes are too far apart to interpolate the density between them; "
+                "use kde.pdf, or a grid with more nodes or narrower limits."
+            )
+        shape = y.shape[:-1]
+        if (pdf := self._pdf) is not None:
+            blank: Any = np.zeros(shape, jnp.result_type(y, table))
+            exact = when(~fine, lambda: pdf(points), blank)
+        else:
+            exact = np.full(shape, np.nan, table.dtype)
+        return at_points(
+            lambda given: _interpolate(*given, fine, table, count, self._limits),
+            (y, exact),
+            shape,
+            cost=16 * 2**table.ndim,
+            others=table,
         )
 
-    # Each route is compiled apart, so that an eager call waits only for the one that it takes.
-    args = model, box, ok
-    if model.d > MOST_DIMENSIONS or len(model.sample.rows) * math.prod(shape) <= _FEW_PAIRS:
-        return Grid(axes, _exactly(*args, size=shape), box, frame)
-    values, narrow, neither = _by_fft(*args, size=shape)
-    values = when(narrow, lambda: _by_stamping(*args, size=shape), values)
-    return Grid(axes, when(neither, lambda: _exactly(*args, size=shape), values), box, frame)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pdf": None}
 
 
-def bulk(model: Model) -> Array:
-    """Limits that take in every kernel, but for rows far beyond the 2% and 98% quantiles."""
-    model = stop_gradient(model)
-    x, w, bounds = model.sample.rows.T, model.sample.weights, model.sample.bounds
-    low, high = extent(x, w)
-    # A prime stride, so that rows in a repeating order are still sampled fairly.
-    stride = next(p for p in (100003, 10007, 1009, 101, 11, 1) if x.shape[1] >= 512 * p or p == 1)
-    few = jnp.ones_like(x[0, ::stride]) if w is None else w[::stride] / w.max()
-    n = few.sum() ** 2 / (few**2).sum()
-    p = jnp.clip(1.5 / n, 0.02, 0.25)
-    lower, upper = quantiles(x[:, ::stride], few / few.sum(), jnp.stack([p, 1 - p]))
-    margin = jnp.where((upper > lower) & (n >= 6), 0.75 * (upper - lower), jnp.inf)
-    factor = to_factor(model.bandwidth, model.d)
-    pad = jnp.minimum(4 * deviations(factor), model.reach(factor))
-    box = jnp.stack([jnp.fmax(low, lower - margin) - pad, jnp.fmin(high, upper + margin) + pad])
-    return box if bounds is None else jnp.clip(box, bounds.low[None], bounds.high[None])
-
-
-def task_for(model: Model, box: Array, size: tuple[int, ...]) -> Task:
-    factor, bounds = to_factor(model.bandwidth, model.d), model.sample.bounds
-    if model.d > 1:  # XLA vectorises the binning only once a product has laid the columns out.
-        factor = as_matrix(factor)
-    return Task(box[0], box[1], factor, bounds, size, model.kernel, not model.needs_images)
-
-
-def _read_size(size: int | Sequence[int] | None, d: int) -> tuple[int, ...]:
-    if size is None:
-        size = {1: 1024, 2: 256}.get(d, max(2, round(2 ** (18 / d))))
-    sizes = [size] * d if np.ndim(size) == 0 else np.asarray(size).tolist()
-    if len(sizes) != d or not all(isinstance(s, numbers.Integral) and int(s) >= 2 for s in sizes):
-        raise ValueError(f"size must be an integer >= 2, or {d} of them, not {size!r}.")
-    shape = tuple(np.asarray(sizes).tolist())
-    if math.prod(shape) > _MOST_NODES:
-        raise ValueError(
-            f"a grid of size {shape} has over {_MOST_NODES:,} nodes, too many to hold; "
-            "ask for fewer, or call pdf at the points that you need."
-        )
-    return shape
-
-
-def _read_limits(limits: tuple[ArrayLike, ArrayLike], frame: Frame) -> Numeric:
-    box = read_box(limits, "limits", frame)
-    if not is_traced(box) and not np.isfinite(box).all():
-        raise ValueError(f"limits must be finite, not {box.tolist()}.")
-    return frame.relative(box, frame.origin.dtype)
-
-
-@compiled("size")
-def _place(
-    model: Model, box: Array | None, origin: Array, *, size: tuple[int, ...]
-) -> tuple[Array, tuple[Array, ...], Array, Array]:
-    """The limits, the axes, whether the dtype resolves them, and whether all is well."""
-    box = (bulk(model) if box is None else box).astype(model.bandwidth.dtype)
-    ends = box + origin[1][None] + origin[0][None]
-    least_step = 4 * jnp.finfo(box.dtype).eps * jnp.abs(ends).max(0)
-    resolved = (task_for(model, box, size).step > least_step).all()
-    ok = resolved & model.is_ok()
-    axes = (jnp.linspace(ends[0, k], ends[1, k], count) for k, count in enumerate(size))
-    return box, tuple(axis * poison(ok, box.dtype) for axis in axes), resolved, ok
-
-
-@compiled("size")
-def _by_fft(
-    model: Model, box: Array, ok: Array, *, size: tuple[int, ...]
-) -> tuple[Array, Array, Array]:
-    """The density if the FFT is the best route; and if not, which of the others to take."""
-    task, (rows, w) = task_for(model, box, size), _rows(model)
-    layout = nodes.lay_out(task, rows, w)
-    visits = float(len(rows)) * nodes.stamp_cost(task)
-    by_fft = layout.fine_enough & (visits > _FEW_PAIRS)
-    blank = jnp.zeros(math.prod(size), rows.dtype)
-    sums = when(by_fft, lambda: nodes.convolve(task, rows, w, layout), blank)
-    pending, narrow = ok & ~by_fft, visits < jnp.inf
-    return _normalised(sums, model, task, ok), pending & narrow, pending & ~narrow
-
-
-@compiled("size")
-def _by_stamping(model: Model, box: Array, ok: Array, *, size: tuple[int, ...]) -> Array:
-    task = task_for(model, box, size)
-    return _normalised(nodes.stamp(task, *_rows(model)), model, task, ok)
-
-
-@compiled("size")
-def _exactly(model: Model, box: Array, ok: Array, *, size: tuple[int, ...]) -> Array:
-    points = task_for(model, box, size).points(jnp.arange(math.prod(size))).T
-    return density(points * poison(ok, box.dtype), model, log=False).reshape(size)
-
-
-def _rows(model: Model) -> tuple[Array, Array | None]:
-    w, dtype = model.sample.weights, model.bandwidth.dtype
-    if w is not None:
-        w = (jnp.where(w == 0, 0, w) / stop_gradient(w.max())).astype(dtype)
-    return model.sample.rows.astype(dtype), w
-
-
-def _normalised(sums: Array, model: Model, task: Task, ok: Array) -> Array:
-    rows, w = _rows(model)
-    if task.bounds is not None:
-        sums = jnp.where(task.bounds.contain(task.points(jnp.arange(len(sums)))), sums, 0)
-
-    def nan() -> Array:
-        # It has to come straight from the inputs, because the sums mask out what is not near.
-        return sum(leaf.sum() for leaf in jax.tree.leaves(model)) * poison(ok, sums.dtype)
-
-    total = float(len(rows)) if w is None else w.sum()
-    return (sums / total * when(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)
+@compiled()
+def _is_fine(table: Array, count: Array, spacing: Array | None) -> Array:
+    """Linear interpolation errs by up to an eighth of the second difference, on each axis."""
+    table, bend = stop_gradient(table), jnp.zeros_like(table)
+    for axis, size in enumerate(table.shape):
+        index = jnp.arange(size).reshape([-1 if k == axis else 1 for k in range(table.ndim)])
+        second = jnp.roll(table, 1, axis) - 2 * table + jnp.roll(table, -1, axis)
+        bend += jnp.where((index > 0) & (index < count[axis] - 1), jnp.abs(second), 0)
+    # The nodes see ever less of a kernel that lies between them.
+    steps = 0.0 if spacing is None else stop_gradient(spacing**2).sum()
+    error = bend.max() / 8 * jnp.exp(steps / 4)
+    # Two nodes have no second difference, and zeros have no peak; a lone kernel is the worst case.
+    blind = (count < 3).any() | (table.max() == 0)
+    return jnp.where(blind, steps / 8 <= _TOLERANCE, error <= _TOLERANCE * table.max())
 
 
 @compiled(per_row=True)
-def _interpolate(points: Array, values: Array, limits: Array) -> Array:
-    flat = points.reshape(-1, values.ndim).T
-    last = np.array(values.shape, flat.dtype)[:, None] - 1
+def _interpolate(
+    points: Array, exact: Array, fine: Array, table: Array, count: Array, limits: Array
+) -> Array:
+    flat = points.reshape(-1, table.ndim).T
+    last = count.astype(flat.dtype)[:, None] - 1
     position = (flat - limits[0][:, None]) / (limits[1] - limits[0])[:, None] * last
     # The slack keeps the end nodes inside when their coordinates have been rounded.
     outside = ((position < -0.25) | (position > last + 0.25)).any(0)
-    inner = map_coordinates(values, list(jnp.clip(position, 0, last)), order=1, mode="nearest")
+    inner = map_coordinates(table, list(jnp.clip(position, 0, last)), order=1, mode="nearest")
+    exact = exact.ravel()
+    inner = jnp.where(
+        fine, inner, exact + 0 * inner * poison(fine | ~jnp.isnan(exact), inner.dtype)
+    )
     return jnp.where(outside & ~jnp.isnan(inner), 0, inner).reshape(points.shape[:-1])

@@ -14,14 +14,16 @@ from jax.lax import stop_gradient
 from jaxkde._arrays import is_traced
 from jaxkde._bandwidth import log_det
 from jaxkde._density.model import Model, Ready
+from jaxkde._density.pdf import log_mass_of_others
 from jaxkde._lanes import when
-from jaxkde._sample import clean, mass_of_others
+from jaxkde._sample import clean
 from jaxkde._summary.spread import robust_root
 from jaxkde._summary.tally import tally
 from jaxkde._summary.ties import find_atoms, find_rounding, on_atoms
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.hashing import SKETCH_NOISE, label_rows, shared_weight
 from jaxkde._sums.interface import Rows
+from jaxkde._weights import mass_of_others
 
 
 class Groups(NamedTuple):
@@ -58,7 +60,7 @@ def log_held_out(
     """
     w, others = ready.w[chosen], mass_of_others(ready.w)[chosen]
     if groups is None:
-        return log_others - jnp.log(others), jnp.zeros_like(w)
+        return log_others - log_mass_of_others(model, ready)[chosen], jnp.zeros_like(w)
     counts, height = model.sample.counts, log_own_height(model, ready)
     weight = groups.weight[chosen]
     equals = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))

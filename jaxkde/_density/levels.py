@@ -1,15 +1,18 @@
 """Highest-density regions, from the quantiles of the held-out log densities at the rows."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import nan_where_missing, poison
-from jaxkde._density.grid import bulk, task_for
+from jaxkde._arrays import inspect, is_traced, nan_where_missing, poison
+from jaxkde._density.extent import default_limits
 from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
-from jaxkde._density.model import Model
+from jaxkde._density.model import Model, Ready
 from jaxkde._density.pdf import log_from_others
+from jaxkde._density.tabulate import task_for
 from jaxkde._lanes import when
+from jaxkde._padding import at_points
 from jaxkde._sums import nodes
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.hashing import label_rows
@@ -19,14 +22,45 @@ from jaxkde._sums.spectrum import MOST_DIMENSIONS
 # The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14
 _LATTICES = {1: 4096, 2: 384, 3: 64}  # As for grids of this size.
+# A lattice is trusted to order the rows if its log level is this close to the exact one.
+_AGREEMENT = 0.02
+# In pairs: a row's share of the lattice route, and of the search for one quantile.
+_LATTICE_COST, _QUANTILE_COST = 512, 32
 
 
-def hdr_levels(probs: Array, model: Model) -> Array:
+def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
+    n = len(model.sample.rows)
+    exact = n <= _MOST_ROWS or model.d > MOST_DIMENSIONS
+    model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
     groups = find_groups(model)
-    if len(model.sample.rows) <= _MOST_ROWS or model.d > MOST_DIMENSIONS:
-        return _exactly(probs, model, groups)
-    levels, pending = _by_fft(probs, model, groups)
-    return when(pending, lambda: _exactly(probs, model, groups), levels)
+
+    def levels(probs: Array) -> Array:
+        if exact:
+            logs = _exactly(probs, model, groups)
+        else:
+            logs, pending = _by_fft(probs, model, groups)
+            logs = when(pending, lambda: _exactly(probs, model, groups), logs)
+        return logs if log else _in_range(logs)
+
+    cost = _QUANTILE_COST * len(model.sample.rows)
+    return at_points(levels, probs, probs.shape, cost, model, together=True)
+
+
+def _in_range(logs: Array) -> Array:
+    levels, lost = _exponentials(logs)
+    if not is_traced(lost) and inspect(lambda xp, lost: lost.any(), lost):
+        raise ValueError(
+            f"a level of exp({np.asarray(logs)[np.asarray(lost)][0]:.4g}) is beyond the range of "
+            f"{logs.dtype}; pass log=True, and compare the levels with logpdf."
+        )
+    return levels
+
+
+@compiled()
+def _exponentials(logs: Array) -> tuple[Array, Array]:
+    levels, limits = jnp.exp(logs), jnp.finfo(logs.dtype)
+    lost = jnp.isfinite(logs) & ((levels < limits.tiny) | (levels > limits.max))
+    return levels * poison(~lost, logs.dtype), lost
 
 
 @compiled()
@@ -34,7 +68,6 @@ def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
     ready = model.ready(least_rows=2)
     chosen: Array | slice = slice(None)
     w = ready.w
-    labels = jnp.arange(len(w)) if groups is None else groups.labels
     if len(w) > _MOST_ROWS:
         # Rows at even steps of the cumulative weight stand in for them all. They are taken in the
         # order of their hashes, which no pattern in the user's order can follow.
@@ -42,38 +75,63 @@ def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
         steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
         chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
         w = jnp.full_like(steps, 1 / _MOST_ROWS)
-    others = log_from_others(ready.x[:, chosen], (labels[chosen], labels), model, ready)
-    return _levels(probs, *log_held_out(others, chosen, groups, model, ready), w, ready.ok)
+    logs, copies = _at_rows(chosen, groups, model, ready)
+    return _finished(probs, _quantiles(probs, logs, copies, w), ready)
 
 
 @compiled()
 def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, Array]:
-    """The levels, and whether the lattice could not give them."""
-    x, w, _, _, ok = ready = model.ready(least_rows=2)
-    task = task_for(model, bulk(model), (_LATTICES[model.d],) * model.d)
+    """The log levels, and whether the lattice could not give them.
+
+    The lattice only finds the row at each level. The density there is then summed exactly.
+    """
+    ready = model.ready(least_rows=2)
+    size = (_LATTICES[model.d],) * model.d
+    fixed, (x, w, *_) = stop_gradient((model, ready))
+    task = task_for(fixed, default_limits(model), np.array(size, np.int32), size)
     layout = nodes.lay_out(task, x.T, w)
     inside = ((x >= task.low[:, None]) & (x <= task.high[:, None])).all(0)
     # Rows off the lattice count as the least dense, which misplaces at most their own mass.
     lost = jnp.where(inside, 0, w).sum()
     usable = (layout.cell <= 1).all() & (lost <= jnp.minimum(0.002, (1 - probs.max()) / 10))
 
-    def levels() -> Array:
+    def rough_logs() -> tuple[Array, Array]:
         sums = nodes.convolve(task, x.T, w, layout, jnp.where(inside[None], x, task.low[:, None]))
-        others = sums - (w if groups is None else groups.weight) * jnp.exp(
-            log_own_height(model, ready)
-        )
-        some = inside & (others > 0)
-        logs = jnp.where(some, jnp.log(jnp.where(some, others, 1)), -jnp.inf)
-        return _levels(probs, *log_held_out(logs, slice(None), groups, model, ready), w, ok)
+        own = (w if groups is None else groups.weight) * jnp.exp(log_own_height(model, ready))
+        logs = jnp.where(inside & (sums > own), jnp.log(sums - own), -jnp.inf)
+        return log_held_out(logs, slice(None), groups, model, ready)
 
-    return when(usable, levels, jnp.zeros(probs.shape, w.dtype)), ~usable
+    def levels() -> tuple[Array, Array]:
+        logs, copies = stop_gradient(rough_logs())
+        rough = _quantiles(probs, logs, copies, w)
+        chosen = ((logs[None] == rough[:, None]) & (w > 0)[None]).argmax(1)
+        exact = _at_rows(chosen, groups, model, ready)[0]
+        return _finished(probs, exact, ready), ~(jnp.abs(exact - rough) < _AGREEMENT).all()
+
+    return when(usable, levels, (jnp.zeros(probs.shape, w.dtype), jnp.array(True)))
 
 
-def _levels(probs: Array, logs: Array, copies: Array, w: Array, ok: Array) -> Array:
-    probs = probs * poison(ok & (probs >= 0) & (probs <= 1), w.dtype)
-    flat, finite = probs.ravel(), jnp.where(logs == -jnp.inf, jnp.finfo(w.dtype).min, logs)
+def _at_rows(
+    chosen: Array | slice, groups: Groups | None, model: Model, ready: Ready
+) -> tuple[Array, Array]:
+    labels = jnp.arange(len(ready.w)) if groups is None else groups.labels
+    others = log_from_others(ready.x[:, chosen], (labels[chosen], labels), model, ready)
+    return log_held_out(others, chosen, groups, model, ready)
+
+
+def _quantiles(probs: Array, logs: Array, copies: Array, w: Array) -> Array:
+    """The 1 − p quantiles of the logs, flat."""
+    least = jnp.finfo(w.dtype).min
     # Copies make the quantile's steps coarse. One step down keeps the region from covering less.
-    outside = stop_gradient(1 - flat * (1 + (w * copies).sum()))
+    outside = stop_gradient(1 - probs.ravel() * (1 + (w * copies).sum()))
+    finite = jnp.where(logs == -jnp.inf, least, logs)
     levels = quantiles(finite[None], w, jnp.clip(outside, 1e-30, 1 - 1e-6))[:, 0]
-    levels = jnp.where(flat == 1, 0, jnp.exp(levels))
+    return jnp.where(levels == least, -jnp.inf, levels)
+
+
+def _finished(probs: Array, levels: Array, ready: Ready) -> Array:
+    flat = (probs * poison(ready.ok & (probs >= 0) & (probs <= 1), levels.dtype)).ravel()
+    # Where the density is flat, or on an atom, rounding must not decide what is inside.
+    rounding = jnp.finfo(levels.dtype).eps * (16 + 2 * jnp.abs(stop_gradient(levels)))
+    levels = jnp.where(flat == 1, -jnp.inf, levels - rounding)
     return (levels + nan_where_missing(flat[None])).reshape(probs.shape)

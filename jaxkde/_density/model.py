@@ -1,7 +1,7 @@
 """A density estimate in the form that the compiled functions take."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,13 @@ from jaxkde._bounds import Bounds, image_counts, too_many
 from jaxkde._frame import Frame
 from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._lanes import MOST_TURNS
+from jaxkde._padding import pad_rows
+from jaxkde._precision import check_precision
 from jaxkde._pytrees import pytree
 from jaxkde._sample import Sample, clean, is_sound
+
+# Checking and whitening a row costs about as much as this many pairs.
+_ROW_COST = 32
 
 
 class Ready(NamedTuple):
@@ -45,6 +50,17 @@ class Model:
         """Whether bounds have to be met by a sum over mirror images."""
         return self.sample.bounds is not None and not (self.kernel == GAUSSIAN and self.separable)
 
+    @property
+    def pair_cost(self) -> float:
+        """The work of one term of a sum, in the units of `_padding`."""
+        return (self.d + 8) / 10 * (1 + 2 * len(self.sample.bounded))
+
+    def padded(self, terms: float, others: Any = None) -> "Model":
+        """With rows at a standard size, for a call that sums so many terms for each row."""
+        cost = self.pair_cost * (terms + _ROW_COST)
+        sample = pad_rows(self.sample, cost, (self.bandwidth, others))
+        return dataclasses.replace(self, sample=sample)
+
     def is_ok(self, least_rows: int = 1) -> Array:
         return is_sound(self.sample, least_rows) & is_valid(self.bandwidth)
 
@@ -69,6 +85,14 @@ class Model:
                 f"folding this kernel at the bounds takes over {MOST_TURNS:,} mirror images; "
                 "use the Gaussian kernel with a diagonal bandwidth, which needs none."
             )
+
+
+def resolved(model: Model, frame: Frame) -> tuple[Model, Frame]:
+    """After a check that the dtype resolves the bandwidth. A traced one is NaN if it does not."""
+    bandwidth, strays = check_precision(model.sample, model.bandwidth)
+    return dataclasses.replace(model, bandwidth=bandwidth), dataclasses.replace(
+        frame, strays=strays
+    )
 
 
 def read_model(sample: Sample, frame: Frame, bandwidth: ArrayLike, kernel: Kernel) -> Model:

@@ -3,21 +3,24 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import stop_gradient
 
 from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._bandwidth import log_det, whiten
 from jaxkde._bounds import image_counts, over_images
 from jaxkde._density.model import Model, Ready
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._sample import mass_of_others
 from jaxkde._sums import tiles
 from jaxkde._sums.cross import Places, gaussian_sum, log_gaussian_sum, weighted_sum
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.rows import anchor
 from jaxkde._sums.walls import locate
+from jaxkde._weights import mass_of_others, over_heaviest
+
+# Under this, a weight that is divided by their sum has lost its digits, and is taken from its log.
+_LEAST_WEIGHT = {4: 1e-35, 8: 1e-300}
 
 
 @compiled("log", per_row=True)
@@ -42,15 +45,40 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
 def leave_one_out(model: Model) -> Array:
     """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), and 0 for an absent row."""
     ready = model.ready(least_rows=2)
-    return jnp.where(ready.w == 0, 0, log_without_own(model, ready))
+    logs, present = log_without_own(model, ready), model.sample.present
+    return logs if present is None else jnp.where(present | ~ready.ok, logs, 0)
 
 
 def log_without_own(model: Model, ready: Ready) -> Array:
     """The leave-one-out log density at each row."""
     numbers = jnp.arange(len(ready.w))
-    return log_from_others(ready.x, (numbers, numbers), model, ready) - jnp.log(
-        mass_of_others(ready.w)
-    )
+    log_sum = log_from_others(ready.x, (numbers, numbers), model, ready)
+    return log_sum - log_mass_of_others(model, ready)
+
+
+def log_mass_of_others(model: Model, ready: Ready) -> Array:
+    """log(1 − wᵢ), even where every other weight has underflowed."""
+    w, scale = scaled_weights(model, ready)
+    if scale is None:
+        return jnp.log(mass_of_others(w))
+    heavy = ready.w > 0.75
+    top = jnp.where(heavy | (w == 0), -jnp.inf, scale).max()
+    rest = jnp.where(heavy, 0, w * jnp.exp(jnp.minimum(scale - top, 0))).sum()
+    return jnp.log(jnp.where(heavy, rest, 1 - ready.w)) + jnp.where(heavy, top, 0)
+
+
+def scaled_weights(model: Model, ready: Ready) -> tuple[Array, Array | None]:
+    """(v, s), where v·eˢ is a row's weight and v is in range. s has no derivative."""
+    sample, w = model.sample, ready.w
+    if sample.weights is None or sample.log_weights is None:
+        return w, None
+    faint = (sample.weights != 0) & (w < _LEAST_WEIGHT[w.dtype.itemsize])
+    heaviest = stop_gradient(w.max())
+    # log(wᵢ / heaviest). The last term is 0, but carries the derivative of Σw.
+    logs = jnp.where(faint, sample.log_weights - stop_gradient(sample.log_weights.max()), 0)
+    logs = logs - jnp.log(over_heaviest(sample.weights).sum() * heaviest)
+    scale = stop_gradient(logs)
+    return jnp.where(faint, heaviest * jnp.exp(logs - scale), w), jnp.where(faint, scale, 0)
 
 
 def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, ready: Ready) -> Array:
@@ -64,7 +92,8 @@ def _sum_at(
     own, theirs = labels or (None, None)
     x, w, bounds, factor, _ = ready
     centre, walls = anchor(x, w), None if model.needs_images else bounds
-    rows = Places(*locate(x, centre, factor, walls), theirs)
+    w, scale = scaled_weights(model, ready)
+    rows = Places(*locate(x, centre, factor, walls), theirs, scale)
     log_height = model.kernel.constants(model.d).log_height - log_det(factor)
 
     def places(y: Array) -> Places:
@@ -92,6 +121,6 @@ def _sum_at(
     if not model.needs_images:
         return log_gaussian_sum(places(y), rows, w) + log_height
     top = combined(lambda at: log_gaussian_sum(at, rows, w), combine=jnp.maximum, start=-jnp.inf)
-    top = jax.lax.stop_gradient(top)
+    top = stop_gradient(top)
     total = combined(lambda at: jnp.exp(jnp.minimum(log_gaussian_sum(at, rows, w) - top, 20)))
     return jnp.log(total) + top + log_height

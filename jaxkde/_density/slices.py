@@ -1,8 +1,7 @@
 """Marginals and conditionals of a Gaussian estimate, each again a Gaussian estimate."""
 
 import dataclasses
-import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, is_traced, numeric, poison
+from jaxkde._arrays import ArrayLike, is_traced, numeric, on_host, poison, to_device
 from jaxkde._bandwidth import as_matrix, covariance, whiten
 from jaxkde._density.model import Model
+from jaxkde._density.pdf import scaled_weights
 from jaxkde._frame import Frame
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._linalg import cholesky, dot
+from jaxkde._labels import check_columns, column_position, last_axis_labels
+from jaxkde._linalg import cholesky, dot, log
+from jaxkde._padding import trim
 from jaxkde._sample import Sample
 from jaxkde._sums import tiles, walls
 from jaxkde._sums.devices import compiled
@@ -23,11 +25,10 @@ from jaxkde._sums.devices import compiled
 Dims = Hashable | Sequence[Hashable]
 
 
-def marginal(model: Model, frame: Frame, dims: Dims) -> tuple[Model, Frame]:
+def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]:
     if model.kernel != GAUSSIAN:
         raise model.kernel.cannot("marginal")
-    kept = _read_dims(dims, frame)
-    rows, bounds = model.sample.rows[:, np.array(kept)], model.sample.bounds
+    rows, bounds = to_device(on_host(model.sample.rows)[:, np.array(kept)]), model.sample.bounds
     sample = dataclasses.replace(model.sample, rows=rows, bounds=bounds and bounds.take(kept))
     bandwidth = _part(model.bandwidth, kept)
     if is_traced(model):  # What was wrong with a dropped column is still wrong.
@@ -43,28 +44,39 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
             "conditional needs each bounded column to be uncorrelated with the rest in the "
             "bandwidth; pass a vector bandwidth, or let fit select one."
         )
-    given = _read_dims(dims, frame)
+    given = read_dims(dims, frame)
     kept = [k for k in range(model.d) if k not in given]
     if not kept:
         raise ValueError("conditional must leave at least one column; use pdf for a point.")
+    fixed = frame.take(given)
+    if isinstance(values, Mapping):
+        named = {column_position(k, frame.columns, model.d, "values"): values[k] for k in values}
+        if named.keys() != set(given):
+            raise ValueError(f"values must name each of dims and no other, not {list(values)}.")
+        values = [named[k] for k in given]
     array = numeric(values, "values")
     if array.ndim > 1 or array.size != len(given):
         raise ValueError(f"values must hold one number for each of dims, not shape {array.shape}.")
-    at = frame.take(given).relative(array.reshape(-1), model.bandwidth.dtype)
-    rows, weights, bandwidth, ok = _condition(model, at, given=tuple(given), kept=tuple(kept))
+    check_columns(last_axis_labels(values), fixed.columns, "values")
+    fixed.check_strays(array.reshape(-1))
+    at = fixed.relative(array.reshape(-1), model.bandwidth.dtype)
+    *per_row, bandwidth, ok = _condition(
+        model.padded(1, at), at, given=tuple(given), kept=tuple(kept)
+    )
     if not is_traced(ok) and not ok:
         raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
     bounds = model.sample.bounds
-    sample = Sample(rows, weights, bounds and bounds.take(kept), model.sample.counts)
+    rows, weights, logs = (trim(array, (len(model.sample.rows),)) for array in per_row)
+    sample = Sample(rows, weights, bounds and bounds.take(kept), model.sample.counts, logs)
     return dataclasses.replace(model, sample=sample, bandwidth=bandwidth), frame.take(kept)
 
 
 @compiled("given", "kept")
 def _condition(
     model: Model, at: Array, *, given: tuple[int, ...], kept: tuple[int, ...]
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array, Array]:
     """Each kernel moves along its regression line, and is weighted by its density at `at`."""
-    x, w, bounds, factor, ok = model.ready()
+    x, _, bounds, factor, ok = ready = model.ready()
     order, g, at = np.array(given + kept), len(given), at[:, None]
     box = bounds and bounds.take(list(given))
     ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
@@ -72,14 +84,16 @@ def _condition(
     root = as_matrix(factor[order]) if factor.ndim == 1 else cholesky(covariance(factor[order]))
     u, sides = walls.locate(x[order[:g]], at, root[:g, :g], box)
 
-    exponent = jnp.where(w == 0, -jnp.inf, -(u**2).sum(0) / 2)
-    top = jax.lax.stop_gradient((exponent + jnp.log(w)).max())
-    weights = w * jnp.exp(jnp.minimum(exponent - top, 85))
+    w, scale = scaled_weights(model, ready)
+    logs = log(jnp.where(w == 0, 1, w)) + (0 if scale is None else scale) - (u**2).sum(0) / 2
     if sides is not None:
-        weights *= walls.multiplier(sides, walls.locate(at, at, root[:g, :g], box)[1])[:, 0]
+        logs += jnp.log(walls.multiplier(sides, walls.locate(at, at, root[:g, :g], box)[1])[:, 0])
+    logs = jnp.where(w == 0, -jnp.inf, logs)
+    logs -= jax.lax.stop_gradient(logs.max())
+    weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))
     lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -tiles.FAR, tiles.FAR)
     rows = (x[order[g:]] - dot(root[g:, :g], lead)).T
-    return rows, weights, root[g, g] if len(kept) == 1 else covariance(root[g:, g:]), ok
+    return rows, weights, logs, root[g, g] if len(kept) == 1 else covariance(root[g:, g:]), ok
 
 
 def _part(bandwidth: Array, kept: list[int]) -> Array:
@@ -90,18 +104,13 @@ def _part(bandwidth: Array, kept: list[int]) -> Array:
     return bandwidth[np.ix_(*[kept] * bandwidth.ndim)]
 
 
-def _read_dims(dims: Any, frame: Frame) -> list[int]:
-    d, names = frame.origin.shape[1], frame.columns or ()
-    listed = [dims] if isinstance(dims, str) or np.ndim(dims) == 0 else list(dims)
-
-    def position(dim: Any) -> int:
-        if isinstance(dim, numbers.Integral) and -d <= int(dim) < d:
-            return int(dim) % d
-        if dim in names:
-            return names.index(dim)
-        raise ValueError(f"dims must be among {list(names or range(d))}, not {dim!r}.")
-
-    positions = [position(dim) for dim in listed]
+def read_dims(dims: Any, frame: Frame) -> list[int]:
+    d, names = frame.origin.shape[1], frame.columns
+    one = isinstance(dims, str) or not np.iterable(dims)
+    one = one or (isinstance(dims, tuple) and dims in (names or ()))  # As in a MultiIndex.
+    listed = [dims] if one else list(dims)
+    keys = [key.item() if isinstance(key, np.ndarray | Array) else key for key in listed]
+    positions = [column_position(key, names, d, "dims") for key in keys]
     if not positions or len(set(positions)) < len(positions):
         raise ValueError(f"dims must name at least one column, and none twice, not {dims!r}.")
     return positions

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._linalg import diagonal, divide, log
-from jaxkde._sample import mass_of_others
 from jaxkde._sums.interface import Rows
+from jaxkde._weights import mass_of_others
 
 # Copies of rows look the same to a kernel this many times narrower. Real structure does not.
 MUCH_FINER = 50

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxkde._frame import Frame
 from jaxkde._sample import Sample, clean
+from jaxkde._selection.prepare import padded
 from jaxkde._selection.problem import LEAST_SIZE
 from jaxkde._selection.structure import Structure
 from jaxkde._summary.spread import robust_root
@@ -31,7 +32,7 @@ def explain(sample: Sample, frame: Frame, structure: Structure, *, own: bool) ->
 
     `own` says whether the criterion was the user's.
     """
-    size, root = jax.device_get(_summary(sample))
+    size, root = jax.device_get(_summary(padded(sample, fft=True)))
     root = np.nan_to_num(root.astype(np.float64))
     dtype = sample.rows.dtype
 

@@ -2,17 +2,22 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import Numeric, is_traced
+from jaxkde._arrays import is_staged, is_traced
 from jaxkde._frame import Frame
+from jaxkde._padding import pad_rows
 from jaxkde._sample import Sample, clean
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._summary.spread import robust_root
 from jaxkde._sums import devices
+from jaxkde._sums.engines import row_cost
+
+_SMALL = 2**16
+# A search takes more sums than this. Counting fewer pads further, since it is slow to compile.
+_SUMS = 16
 
 
 def as_given(sample: Sample, frame: Frame) -> Sample:
@@ -30,19 +35,14 @@ def as_given(sample: Sample, frame: Frame) -> Sample:
     return Sample(rows, sample.weights, bounds)
 
 
-def padded(sample: Sample) -> Sample:
-    """The sample, with absent rows added so that samples of like size compile once."""
-    rows, weights = sample.rows, sample.weights
-    n = len(rows)
-    if is_traced(sample) or n > 2**16 or devices.count() > 1:
-        return sample
-    # Up to 1,024 rows a search takes milliseconds, so those sizes share just three programs.
-    step = 256 if n <= 512 else max(512, 2 ** (n.bit_length() - 4))
-    if weights is None:
-        weights = np.ones(n, rows.dtype)
-
-    def pad(array: Numeric) -> Numeric:
-        xp = np if isinstance(array, np.ndarray) else jnp
-        return xp.pad(array, [(0, -n % step)] + [(0, 0)] * (array.ndim - 1))
-
-    return Sample(pad(rows), pad(weights), sample.bounds, jax.tree.map(pad, sample.counts))
+def padded(sample: Sample, *, fft: bool) -> Sample:
+    """The sample at a standard size. A small one always has weights, so as to share a program."""
+    n, weights = len(sample.rows), sample.weights
+    if (
+        weights is None
+        and n <= _SMALL
+        and not (is_traced(sample) or is_staged() or devices.count() > 1)
+    ):
+        weights = np.ones(n, sample.rows.dtype)
+    plain = dataclasses.replace(sample, weights=weights, log_weights=None)
+    return pad_rows(plain, _SUMS * row_cost(n, fft=fft))

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import Numeric, is_traced
+from jaxkde._arrays import Numeric, is_staged, is_traced
 from jaxkde._lanes import choose, repeat, when
 from jaxkde._selection.criteria import recipe_for
 from jaxkde._selection.descent import Method
@@ -91,7 +91,7 @@ def _with_fallback(request: Request, plan: Plan) -> Found:
 
 def _merging_near_copies(request: Request, plan: Plan) -> Found:
     programs = _programs(plan)
-    if not is_traced((request, jnp.negative(0.0))):
+    if not (is_traced(request) or is_staged()):
         found = programs.solve(request, None)
         if found.fine and np.any(radius := programs.find_near_copies(request, found.last)):
             return programs.solve(request, radius)

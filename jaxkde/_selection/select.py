@@ -8,10 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, inspect, is_traced, numeric
+from jaxkde._arrays import (
+    ArrayLike,
+    Numeric,
+    cast,
+    check_choice,
+    check_fits,
+    inspect,
+    is_staged,
+    is_traced,
+    numeric,
+)
 from jaxkde._bandwidth import read_bandwidth
+from jaxkde._box import BoxLike
 from jaxkde._frame import Frame
 from jaxkde._kernels import Kernel, read_kernel
+from jaxkde._precision import check_precision
 from jaxkde._sample import Sample, read_sample
 from jaxkde._selection.criteria import RECIPES, recipe_for
 from jaxkde._selection.degenerate import check_shape, explain
@@ -20,10 +32,14 @@ from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.plan import Plan, Request, UsersCriterion
 from jaxkde._selection.prepare import as_given, padded
 from jaxkde._selection.progress import progress_bar
-from jaxkde._selection.result import Selection, Status
+from jaxkde._selection.result import Selection, Status, first_of
 from jaxkde._selection.search import search
 from jaxkde._selection.structure import STRUCTURES, Structure
 from jaxkde._sums.engines import uses_fft
+
+# A trace has an entry for every step that may be taken, and each costs time even if it is not.
+_MOST_TRACED_STEPS = 10**6
+_MATRICES_HELD = 32  # By a search, mostly in the optimiser's memory.
 
 
 class Options(NamedTuple):
@@ -47,7 +63,7 @@ def select_bandwidth(
     weights: ArrayLike | None = None,
     counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
     criterion: str | UsersCriterion = "auto",
     structure: str = "full",
     method: str = "auto",
@@ -107,6 +123,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     n, d = sample.rows.shape
     shape = Structure(structure, d, sample.bounded)
     check_shape(sample, shape, floored=floor is not None)
+    check_fits((_MATRICES_HELD, d, d), f"a search in {d:,} columns", "give a bandwidth")
     if init is not None:
         init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)
     if floor is not None:
@@ -118,15 +135,15 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     if sample.counts is not None:
         n = max(n, int(inspect(lambda xp, counts: counts.sum(), sample.counts) or 0))
     fft = uses_fft(method, n, d, bounded=sample.bounds is not None)
-    rows = as_given(sample, frame) if callable(criterion) else padded(sample)
-    request = Request(rows, init, floor)
-    # Under `jit` with constant data, only a new operation shows that this is a trace.
-    traced = is_traced((request, jnp.negative(0.0)))
-    progress = bool(progress) and not traced
-    descent = Method(
-        shape, optimizer or DEFAULT_OPTIMIZER, int(max_steps), bool(guard), bool(trace), progress
-    )
     fft &= not recipe_for(criterion).by_rows
+    rows = as_given(sample, frame) if callable(criterion) else padded(sample, fft=fft)
+    request = Request(rows, init, floor)
+    traced = is_traced(request) or is_staged()
+    progress = bool(progress) and not traced
+    max_steps = min(int(max_steps), np.iinfo(np.int32).max)
+    descent = Method(
+        shape, optimizer or DEFAULT_OPTIMIZER, max_steps, bool(guard), bool(trace), progress
+    )
     plan = Plan(
         criterion, fft, descent, bool(guard), kernel.canonical_ratio(d), not frame.event_shape
     )
@@ -138,7 +155,17 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
         result = search(request, plan, traced=traced)
     if not is_traced(result) and int(result.status) == Status.INVALID:
         explain(sample, frame, shape, own=callable(criterion))
+    if guard:
+        result = _if_resolved(result, sample)
     return result if callable(criterion) else _with_atoms_in_users_units(result, frame)
+
+
+def _if_resolved(result: Selection, sample: Sample) -> Selection:
+    bandwidth, _ = check_precision(sample, result.bandwidth)
+    if not is_traced(bandwidth):
+        return result
+    status = first_of((jnp.isnan(bandwidth).any(), Status.INVALID), otherwise=result.status)
+    return dataclasses.replace(result, bandwidth=bandwidth, status=status)
 
 
 def _with_atoms_in_users_units(result: Selection, frame: Frame) -> Selection:
@@ -159,18 +186,29 @@ def _read_floor(floor: ArrayLike, frame: Frame, dtype: np.dtype) -> Numeric:
         raise ValueError(f"floor must be a scalar or {d} deviation(s), not shape {array.shape}.")
     if inspect(lambda xp, f: not (xp.isfinite(f) & (f >= 0)).all(), array):
         raise ValueError(f"floor must be finite and >= 0, not {array.tolist()}.")
-    frame.check_column_order(floor, "floor")
+    frame.check_columns(floor, "floor")
     return (np if isinstance(array, np.ndarray) else jnp).broadcast_to(array, (d,))
 
 
 def _check(options: Options, sample: Sample) -> None:
     criterion, structure, method, _, optimizer, init, max_steps, _, trace, _ = options
+    if isinstance(criterion, str) and criterion.lower() in ("scott", "silverman"):
+        raise ValueError(
+            f"there is no criterion {criterion!r}; 'normal' is Silverman's rule on a robust scale, "
+            "and Scott's is the bandwidth np.cov(data.T) * n ** (-2 / (d + 4)), or its root for "
+            "one column."
+        )
     if not callable(criterion):
         check_choice("criterion", criterion, RECIPES)
     recipe = recipe_for(criterion)
     check_choice("structure", structure, STRUCTURES)
     if not isinstance(max_steps, numbers.Integral) or max_steps < 0:
         raise ValueError(f"max_steps must be a Python integer >= 0, not {max_steps!r}.")
+    if trace:
+        instead = "pass a smaller max_steps, or leave out trace"
+        if max_steps > _MOST_TRACED_STEPS:
+            raise ValueError(f"a trace holds at most {_MOST_TRACED_STEPS:,} steps; {instead}.")
+        check_fits((max_steps + 1, sample.rows.shape[1] ** 2), "the trace", instead)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"optimizer must be like optax.adam(0.05), or None, not {optimizer!r}.")
     if not recipe.descends and (optimizer is not None or init is not None or trace):

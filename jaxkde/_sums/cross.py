@@ -26,6 +26,7 @@ class Places(NamedTuple):
     x: Array  # (d, n), whitened
     walls: Any = None  # From `walls.locate`, to fold the Gaussian at bounds.
     number: Array | None = None  # A point leaves out the row that has its number.
+    log_scale: Array | None = None  # A row's weight is multiplied by e to this.
 
 
 class _Source(NamedTuple):
@@ -113,7 +114,8 @@ def _split(points: _Points, source: _Source, side: int) -> tuple[_Points, _Rows]
     rows, weights = tiles.split(source, down)
     size = stop_gradient(weights)
     unit = weights / jnp.where(size == 0, 1, size)
-    return tiles.split(points, across), _Rows(rows, jnp.log(size), unit)
+    level = jnp.log(size) if rows.log_scale is None else jnp.log(size) + rows.log_scale
+    return tiles.split(points, across), _Rows(rows._replace(log_scale=None), level, unit)
 
 
 def _without_own(terms: Array, rows: _Rows, points: _Points, nothing: float) -> Array:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxkde._arrays import is_traced
 from jaxkde._sums import tiles
 
 
@@ -27,6 +28,7 @@ def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any
     """`jax.jit` for a function that may meet a mesh with explicit axes. `static` are keywords.
 
     Its results are replicated; with `per_row` they are sharded as the first argument's rows are.
+    An eager call waits for them, since Ctrl-C can end that wait but not a later read of the values.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -41,7 +43,14 @@ def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any
             out = PartitionSpec(*spec)
             return jax.sharding.auto_axes(bound, axes=explicit, out_sharding=out)(*arrays)
 
-        return jax.jit(run, static_argnames=static)
+        program = jax.jit(run, static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*arrays: Any, **options: Any) -> Any:
+            results = program(*arrays, **options)
+            return results if is_traced(results) else jax.block_until_ready(results)
+
+        return call
 
     return decorate
 

@@ -22,6 +22,11 @@ def uses_fft(method: str, n: int, d: int, *, bounded: bool) -> bool:
     return method == "fft" or (method == "auto" and n > crossover)
 
 
+def row_cost(n: int, *, fft: bool) -> int:
+    """What one more row adds to a sum over pairs, in the units of `_padding`."""
+    return 128 if fft else n
+
+
 def engine(rows: Rows, *, fft: bool) -> Engine:
     if fft:
         return Binned(rows)

@@ -35,8 +35,10 @@ class Task:
 
     low: Array  # (d,)
     high: Array  # (d,)
+    count: Array  # (d,): the nodes on each axis
     factor: Array
     bounds: Bounds | None
+    # The shape of the result, which may be padded beyond `count`.
     size: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     kernel: Kernel = dataclasses.field(metadata={"static": True})
     # Whether the lattice may take its period from the bounds: see `lay_out`.
@@ -44,7 +46,7 @@ class Task:
 
     @property
     def step(self) -> Array:
-        return (self.high - self.low) / (np.array(self.size, self.low.dtype) - 1)
+        return (self.high - self.low) / (self.count - 1).astype(self.low.dtype)
 
     @property
     def radius(self) -> float:
@@ -62,7 +64,7 @@ class Task:
     def points(self, number: Array) -> Array:
         """The nodes with these flat indices, with shape (d, len(number))."""
         index = jnp.stack(jnp.unravel_index(number, self.size)).astype(self.low.dtype)
-        last = index == np.array(self.size, index.dtype)[:, None] - 1  # It may lie on a bound.
+        last = index >= self.count[:, None] - 1  # It may lie on a bound.
         return jnp.where(last, self.high[:, None], self.low[:, None] + index * self.step[:, None])
 
     def whiten(self, x: Array) -> Array:
@@ -183,7 +185,7 @@ def _stamp(task: Task, x: Array, w: Array | None) -> Array:
         (near, x), step, footprint = task.near(x, w), task.step[:, None], _footprint(task)[:, None]
         x = x - task.low[:, None]
         first = jnp.ceil((x - task.reach[:, None]) / step)
-        first = jnp.clip(first, 0, np.array(task.size)[:, None] - footprint).astype(jnp.int32)
+        first = jnp.clip(first, 0, task.count[:, None] - footprint).astype(jnp.int32)
         offset = number[None] // (jnp.cumprod(footprint, 0) // footprint) % footprint
         node = first[:, None] + offset[..., None]
         gap = node.astype(x.dtype) * step[..., None] - x[:, None]
@@ -230,4 +232,4 @@ def _design(task: Task, n: int) -> tuple[int, int, float]:
 def _footprint(task: Task) -> Array:
     """How many nodes a kernel can reach along each axis."""
     across = jnp.floor(2 * stop_gradient(task.reach / task.step)) + 1
-    return jnp.minimum(across, np.array(task.size, across.dtype)).astype(jnp.int32)
+    return jnp.minimum(across, task.count.astype(across.dtype)).astype(jnp.int32)

@@ -12,6 +12,8 @@ from jax.lax import stop_gradient
 
 from jaxkde._sums.rows import over_rows
 
+SORT_COST = 256  # For each item, in the units of `_padding`.
+
 
 def keys_of(x: Array) -> Array:
     unsigned = jnp.dtype(f"uint{8 * x.dtype.itemsize}")

@@ -44,11 +44,15 @@ def over_rows(
 
 
 def extent(x: Array, w: Array | None) -> tuple[Array, Array]:
-    """The least and greatest value in each column, among rows that are present."""
+    """The least and greatest value in each column, among rows that are present.
+
+    `w` has shape (n,), or (d, n) to pick other rows for each column.
+    """
     x = stop_gradient(x)
     if w is None:
         return x.min(1), x.max(1)
-    return jnp.where((w > 0)[None], x, jnp.inf).min(1), jnp.where((w > 0)[None], x, -jnp.inf).max(1)
+    present = jnp.atleast_2d(w > 0)
+    return jnp.where(present, x, jnp.inf).min(1), jnp.where(present, x, -jnp.inf).max(1)
 
 
 def anchor(x: Array, w: Array) -> Array:

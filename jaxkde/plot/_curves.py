@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkde._arrays import ArrayLike, numeric
+from jaxkde._arrays import ArrayLike, numeric, widest
+from jaxkde._box import BoxLike
 from jaxkde._ecdf import ecdf_band
-from jaxkde._frame import labels
 from jaxkde._kde import fit
+from jaxkde._labels import column_names
 from jaxkde._lscv import lscv
 from jaxkde._selection.result import Status
 from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label
@@ -32,15 +33,19 @@ def ecdf(
     values = np.asarray(numeric(data, "data"))
     ecdf_band([], data, mask=mask)  # Refuses bad input before it is indexed.
     ordered = np.sort(values if mask is None else values[np.asarray(mask)], axis=None)
+    ordered = ordered[np.isfinite(ordered)]  # Infinite rows show as a gap from 0 or from 1.
+    if len(ordered) == 0:
+        raise ValueError("data has no finite rows to draw.")
     steps = np.unique(ordered[np.linspace(0, len(ordered) - 1, _MOST_STEPS).round().astype(int)])
-    points = np.r_[-np.inf, steps].reshape(-1, *values.shape[1:])
+    points = np.concatenate([[-np.inf], steps], dtype=widest(steps, np.zeros(1)))
+    points = points.reshape(-1, *values.shape[1:])
     band, ax = ecdf_band(points, data, alpha=alpha_for(level), mask=mask), current_axes(ax)
     margin = (float(steps[-1]) - float(steps[0])) / 25 or 1
     x = np.r_[float(steps[0]) - margin, steps, float(steps[-1]) + margin]
     estimate, lower, upper = (np.r_[y, y[-1]] for y in jax.device_get(jax.tree.leaves(band)))
     colour = ax.step(x, estimate, **{"where": "post", **style})[0].get_color()
     ax.fill_between(x, lower, upper, step="post", color=colour, **SHADE)
-    label(ax, *(labels(data) or [None]), "cumulative probability")
+    label(ax, *(column_names(data) or [None]), "cumulative probability")
     return ax
 
 
@@ -49,7 +54,7 @@ def criterion(
     ax: "Axes | None" = None,
     *,
     weights: ArrayLike | None = None,
-    bounds: tuple[ArrayLike, ArrayLike] | None = None,
+    bounds: BoxLike = None,
     structure: str = "full",
     **style: Any,
 ) -> "Axes":

@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkde._arrays import ArrayLike
+from jaxkde._box import BoxLike
+from jaxkde._density.slices import marginal
+from jaxkde._density.tabulate import read_limits
 from jaxkde._frame import Frame, check_single
 from jaxkde._kde import KDE
 from jaxkde._kernels import GAUSSIAN
-from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label
+from jaxkde._weights import draw_rows
+from jaxkde.plot import _mesh
+from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label, set_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_MARKS = 2000
+_MOST_MARKS, _MOST_BAND_NODES = 2000, 2048
 # Beyond this a band takes seconds to compute, and is hardly wider than the line.
 _MOST_BAND_ROWS = 100_000
 
@@ -29,7 +33,7 @@ def density(
     level: float = 0.95,
     probs: Sequence[float] = (0.25, 0.5, 0.75, 0.95),
     rug: bool = True,
-    limits: tuple[ArrayLike, ArrayLike] | None = None,
+    limits: BoxLike = None,
     **style: Any,
 ) -> "Axes":
     """For one column, the density and its band. For two, its highest-density contours.
@@ -51,21 +55,25 @@ def density(
             f"density draws one or two columns, not {len(origin)}; "
             "use plot.corner, or take kde.marginal first."
         )
-    box: Any = None if limits is None else tuple(np.asarray(end) - origin for end in limits)
-    grid, ax = centred.grid(limits=box), current_axes(ax)
-    axes = [np.asarray(axis) + shift for axis, shift in zip(grid.axes, origin, strict=True)]
+    box, ax = _sides(read_limits(limits, kde._frame)[0]), current_axes(ax)
     if len(origin) == 1:
-        colour = ax.plot(*axes, grid.density, **style)[0].get_color()
+        nodes, values = _mesh.curve(centred, box)
+        axes = [nodes + origin]
+        colour = ax.plot(*axes, values, **style)[0].get_color()
         if _has_band(kde) if band is None else band:
-            points = grid.axes[0].reshape(-1, *kde._frame.event_shape)
+            nodes = _mesh.thinned(centred, nodes, _MOST_BAND_NODES)
+            points = nodes.reshape(-1, *kde._frame.event_shape)
             shade = centred.band(jax.random.key(0), points, alpha=alpha_for(level))
-            ax.fill_between(axes[0], np.maximum(shade.lower, 0), shade.upper, color=colour, **SHADE)
+            lower = np.maximum(shade.lower, 0)
+            ax.fill_between(nodes + origin, lower, shade.upper, color=colour, **SHADE)
     else:
         names = [None if "label" in style else f"{p:.0%}" for p in np.ravel(probs)]
-        # A compact kernel can give a level of 0, which has no contour.
-        levels = np.maximum(np.ravel(centred.hdr_levels(probs)), 1e-4 * float(grid.density.max()))
-        named = dict(zip(levels.tolist(), names, strict=True))
-        colour = _regions(ax, axes, np.asarray(grid.density).T, named, style)
+        surface = _mesh.surface(centred, box, np.ravel(centred.hdr_levels(probs, log=True)))
+        axes = [nodes + shift for nodes, shift in zip(surface.axes, origin, strict=True)]
+        if surface.in_logs and np.ndim(style.get("levels", 0)):
+            style["levels"] = np.log(style["levels"])
+        named = dict(zip(surface.levels.tolist(), names, strict=True))
+        colour = _regions(ax, axes, surface.values.T, named, style)
     if rug:
         _rug(ax, kde, origin, axes, colour)
     label(ax, *(kde._frame.columns or [None] * len(origin)), "density")
@@ -80,7 +88,8 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
     """
     import matplotlib.pyplot as plt
 
-    d, limits = len(_centred(kde)[1]), options.pop("limits", None)
+    origin = _centred(kde)[1]
+    d, limits = len(origin), read_limits(options.pop("limits", None), kde._frame)[0] + origin
     if ax is None:
         size = (1 + 2 * d, 0.5 + 2 * d)
         ax = plt.subplots(d, d, sharex="col", figsize=size, layout="constrained", squeeze=False)[1]
@@ -92,10 +101,10 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
             panel.set_axis_off()
             continue
         dims = sorted({column, row})
-        box: Any = None if limits is None else [np.broadcast_to(end, d)[dims] for end in limits]
-        density(kde.marginal(dims), panel, limits=box, **options)
-        panel.set_xlabel(names[column] if row == d - 1 else "")
-        panel.set_ylabel("" if column else names[row] if row else "density")
+        part = KDE(None, *marginal(kde._model, kde._frame, dims))
+        density(part, panel, limits=_sides(limits[:, dims]), **options)
+        set_label(panel.xaxis, names[column] if row == d - 1 else "")
+        set_label(panel.yaxis, "" if column else names[row] if row else "density")
     if d > 1 and (entries := ax[1, 0].get_legend_handles_labels())[0]:
         ax[0, 1].legend(*entries, loc="center", frameon=False)
     return ax
@@ -109,6 +118,10 @@ def _centred(kde: KDE) -> tuple[KDE, np.ndarray]:
     origin = np.asarray(kde._frame.origin)
     frame = Frame(np.zeros_like(origin), kde._frame.event_shape, None)
     return dataclasses.replace(kde, _frame=frame), origin.sum(0, np.float64)
+
+
+def _sides(box: np.ndarray) -> BoxLike:
+    return tuple([end if np.isfinite(end) else None for end in side] for side in box)
 
 
 def _has_band(kde: KDE) -> bool:
@@ -135,12 +148,13 @@ def _regions(
     defaults: dict[str, Any] = {
         "levels": levels,
         "linewidths": 0.6,
+        "negative_linestyles": "solid",
         "colors": None if "cmap" in style else [colour],
     }
     ax.contour(*axes, values, **defaults | style)
     depths = np.linspace(0.12, 0.7, len(levels)) * style.get("alpha", 1)
     if "cmap" not in style:
-        top = max(values.max(), 2 * levels[-1])
+        top = max(values.max(), levels[-1] + (abs(levels[-1]) or 1))
         ax.contourf(*axes, values, [*levels, top], colors=[(colour, depth) for depth in depths])
         for level, depth in zip(levels, depths, strict=True):  # For `ax.legend()`.
             ax.fill([], [], color=(colour, depth), linewidth=0, label=named[level])
@@ -148,11 +162,9 @@ def _regions(
 
 
 def _rug(ax: "Axes", kde: KDE, origin: np.ndarray, axes: list, colour: Any) -> None:
-    """Marks rows at even steps of the cumulative weight, so that light rows are mostly left out."""
+    """Marks rows drawn by weight, so that light rows are mostly left out."""
     rows, weights = jax.device_get((kde._model.sample.rows, kde._model.sample.weights))
-    w = np.ones(len(rows)) if weights is None else weights.astype(float)
-    steps = (np.arange(_MOST_MARKS) + 0.5) / _MOST_MARKS * w.sum()
-    marks = rows[np.unique(np.searchsorted(np.cumsum(w), steps))] + origin
+    marks = rows[np.unique(draw_rows(len(rows), weights, _MOST_MARKS))] + origin
     low, high = np.array([axis[[0, -1]] for axis in axes]).T
     marks = marks[((marks >= low) & (marks <= high)).all(1)].T
     look = {"color": colour, "linestyle": "none", "alpha": 0.4, "scalex": False, "scaley": False}

@@ -1,6 +1,5 @@
 """The compiled methods of `NormalMixture`. One bad traced input turns a result to NaN."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -72,14 +71,13 @@ def variance(points: Array, parts: Components, n: Array, bandwidth: Array) -> Ar
     return _at(points, ready, lambda y: ready.mixture.variance(y, ready.factor, ready.n))
 
 
-@compiled("shape")
-def draw(key: Array, parts: Components, *, shape: tuple[int, ...]) -> Array:
+@compiled("count")
+def draw(key: Array, parts: Components, *, count: int) -> Array:
     weights, means, covariances = _ready(parts).mixture
-    count, d, (which_key, noise_key) = math.prod(shape), means.shape[1], jax.random.split(key)
+    d, (which_key, noise_key) = means.shape[1], jax.random.split(key)
     which = jax.random.choice(which_key, len(weights), (count,), p=jax.lax.stop_gradient(weights))
     noise = jax.random.normal(noise_key, (count, 1, d), means.dtype)
-    draws = means[which] + (jax.vmap(cholesky)(covariances)[which] * noise).sum(-1)
-    return draws.reshape(*shape, d)
+    return means[which] + (jax.vmap(cholesky)(covariances)[which] * noise).sum(-1)
 
 
 @compiled("fft")

@@ -1,7 +1,7 @@
 """`NormalMixture`: reads the user's arguments, and hands them to the compiled formulas."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,12 @@ from jax import Array
 from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, inspect, numeric, read_shape
 from jaxkde._bandwidth import read_bandwidth
 from jaxkde._frame import Frame, read_points
+from jaxkde._labels import check_rows
+from jaxkde._padding import at_points, draws, pad_rows
+from jaxkde._precision import check_precision
 from jaxkde._sample import read_sample
 from jaxkde._selection.structure import STRUCTURES, Structure
-from jaxkde._sums.engines import uses_fft
+from jaxkde._sums.engines import row_cost, uses_fft
 from jaxkde.theory import _exact
 from jaxkde.theory._exact import Components
 
@@ -42,6 +45,7 @@ class NormalMixture:
     covariances: ArrayLike
 
     def __post_init__(self) -> None:
+        check_rows(means=self.means, weights=self.weights, covariances=self.covariances)
         for name, value in vars(self).items():
             array = numeric(value, name)
             vars(self)[name] = array.astype(np.result_type(array.dtype, np.float32))
@@ -59,24 +63,28 @@ class NormalMixture:
     def pdf(self, points: ArrayLike) -> Array:
         """f at `points`."""
         parts, frame = self._read()
-        return _exact.pdf(read_points(points, frame), parts)
+        return _at(_exact.pdf, read_points(points, frame), parts)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Random draws, of shape `shape` and then a mean's. With no gradient in the weights."""
         parts, frame = self._read()
-        draws = _exact.draw(key, parts, shape=read_shape(shape))
-        return frame.absolute(draws, lambda: parts.covariances.diagonal(0, 1, 2).min(0) ** 0.5)
+
+        def draw(count: int) -> Array:
+            values = _exact.draw(key, parts, count=count)
+            return frame.absolute(values, lambda: parts.covariances.diagonal(0, 1, 2).min(0) ** 0.5)
+
+        return draws(draw, read_shape(shape, frame.origin.shape[1]), _cost(parts), (key, parts))
 
     def bias(self, points: ArrayLike, bandwidth: ArrayLike) -> Array:
         """E f̂ − f at `points`, for any n."""
         parts, frame = self._read()
-        return _exact.bias(read_points(points, frame), parts, read_bandwidth(bandwidth, frame))
+        return _at(_exact.bias, read_points(points, frame), parts, read_bandwidth(bandwidth, frame))
 
     def variance(self, points: ArrayLike, n: ArrayLike, bandwidth: ArrayLike) -> Array:
         """Var f̂ at `points`."""
         parts, frame = self._read()
         arguments = parts, _read_size(n, frame), read_bandwidth(bandwidth, frame)
-        return _exact.variance(read_points(points, frame), *arguments)
+        return _at(_exact.variance, read_points(points, frame), *arguments)
 
     def ise(
         self,
@@ -97,7 +105,10 @@ class NormalMixture:
             raise ValueError(f"data has {d} column(s), but the mixture {frame.origin.shape[1]}.")
         offset = (own.origin - frame.origin).sum(0)
         fft = uses_fft(method, n, d, bounded=False)
-        return _exact.ise(sample, offset, parts, read_bandwidth(bandwidth, own), fft=fft)
+        bandwidth = read_bandwidth(bandwidth, own)
+        bandwidth, _ = check_precision(sample, bandwidth)
+        sample = pad_rows(sample, row_cost(n, fft=fft) + _cost(parts), (parts, bandwidth))
+        return _exact.ise(sample, offset, parts, bandwidth, fft=fft)
 
     def mise(self, n: ArrayLike, bandwidth: ArrayLike) -> Array:
         """E ∫(f̂ − f)²."""
@@ -141,6 +152,18 @@ class NormalMixture:
                 f"in {covariances.dtype}."
             )
         return Components(centres, covariances), frame
+
+
+def _at(function: Callable[..., Array], points: Numeric, parts: Components, *rest: Any) -> Array:
+    shape = points.shape[:-1]
+    return at_points(
+        lambda y: function(y, parts, *rest), points, shape, _cost(parts), (parts, rest)
+    )
+
+
+def _cost(parts: Components) -> int:
+    """The work for one point, in the units of `_padding`."""
+    return 32 * parts.covariances.size
 
 
 def _are_covariances(matrices: np.ndarray) -> bool:

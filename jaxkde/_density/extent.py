@@ -1,0 +1,79 @@
+"""The default limits of a grid: the mass by weight, less outliers that would coarsen it."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._bandwidth import deviations, sections, to_factor
+from jaxkde._density.model import Model
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._sample import Sample, clean
+from jaxkde._sums import devices
+from jaxkde._sums.hashing import scramble
+from jaxkde._sums.order import cumulative, quantiles
+from jaxkde._sums.rows import extent
+from jaxkde._weights import over_heaviest
+
+# The bulk lies between these quantiles, which move inward to keep clear of one row in a small
+# sample. A fence stands this share of their range beyond them.
+_BULK_TAIL, _FENCE = 0.02, 0.75
+# Beyond the fence, a tail is taken in as far as this quantile, while nodes are a bandwidth apart.
+_FAR_TAIL = 0.001
+MARGIN = 4.0  # In the kernel's deviations.
+# The quantiles of a larger sample are those of this many draws from it.
+_DRAWS = 2**14
+
+
+def default_size(d: int) -> int:
+    return {1: 1024, 2: 256}.get(d, max(2, round(2 ** (18 / d))))
+
+
+def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
+    """(2, d): the extent of the rows within the fences, and of their kernels up to `reach`."""
+    model = stop_gradient(model)
+    sample, factor = model.sample, to_factor(model.bandwidth, model.d)
+    if model.kernel != GAUSSIAN:
+        reach = jnp.minimum(reach, model.kernel.constants(model.d).reach)
+    margin = reach * deviations(factor)
+
+    n = _effective_size(sample)
+    p = jnp.clip(1.5 / n, _BULK_TAIL, 0.25)
+    levels = jnp.stack([_FAR_TAIL, p, 1 - p, 1 - _FAR_TAIL])
+    lowest, lower, upper, highest = quantiles(*_draws(sample), levels)
+    # A handful of rows, or of values, have no bulk to tell outliers from.
+    beyond = jnp.where((upper > lower) & (n >= 6), _FENCE * (upper - lower), jnp.inf)
+    needed = upper - lower + 2 * (beyond + margin)
+    spare = jnp.maximum((default_size(model.d) - 1) * sections(factor) - needed, 0) / 2
+    low = (jnp.maximum(lowest, lower - spare) - beyond)[:, None]
+    high = (jnp.minimum(highest, upper + spare) + beyond)[:, None]
+
+    x, present = sample.rows.T, sample.present
+    kept = (x >= low) & (x <= high) & (present is None or present[None])
+    least, most = extent(x, kept)
+    box, bounds = jnp.stack([least - margin, most + margin]), sample.bounds
+    return box if bounds is None else jnp.clip(box, bounds.low[None], bounds.high[None])
+
+
+def _effective_size(sample: Sample) -> Array:
+    if sample.weights is None:
+        return jnp.asarray(sample.count, sample.rows.dtype)
+    w = over_heaviest(sample.weights)
+    repeats = 1 if sample.counts is None else jnp.maximum(sample.counts, 1)
+    return w.sum() ** 2 / (w**2 / repeats).sum()
+
+
+def _draws(sample: Sample) -> tuple[Array, Array]:
+    """Columns and weights that stand in for the sample, as `_weights.draw_rows` would pick them."""
+    dtype = sample.rows.dtype
+    if len(sample.rows) <= _DRAWS or devices.count() > 1:  # Picking sharded rows would gather them.
+        return clean(sample)[:2]
+    number = jnp.arange(_DRAWS)
+    noise = scramble(number) >> 8
+    if sample.weights is None:  # In integers, since float32 skips the odd ones above 2²⁴.
+        n = jnp.asarray(sample.count, jnp.int32)
+        first = (number.astype(dtype) / _DRAWS * n).astype(jnp.int32)
+        index = jnp.minimum(first + noise.astype(jnp.int32) % -(-n // _DRAWS), n - 1)
+    else:
+        levels = (number + (noise.astype(dtype) + 1) / 2**24) / _DRAWS
+        index = jnp.searchsorted(cumulative(over_heaviest(sample.weights)), levels)
+    return sample.rows[index].T, jnp.full(_DRAWS, 1 / _DRAWS, dtype)

@@ -1,0 +1,179 @@
+"""The density at the nodes of a regular grid, by the quickest of three routes."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._arrays import Numeric, is_traced, on_host, poison, to_device
+from jaxkde._bandwidth import as_matrix, deviations, sections, to_factor
+from jaxkde._box import BoxLike, read_box
+from jaxkde._density.extent import MARGIN, default_limits, default_size
+from jaxkde._density.grid import Grid
+from jaxkde._density.model import Model
+from jaxkde._density.pdf import density
+from jaxkde._frame import Frame
+from jaxkde._lanes import when
+from jaxkde._padding import standard_shape, trim
+from jaxkde._sums import nodes
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.nodes import Task
+from jaxkde._sums.spectrum import MOST_DIMENSIONS
+from jaxkde._weights import over_heaviest
+
+_MOST_NODES = 2**26
+# Up to this many pairs of a row and a node, an exact sum is as quick as the FFT.
+_FEW_PAIRS = 2**24
+# The fast routes' work for each row and for each node, in pairs.
+_FAST_COST = 128
+
+
+def make_grid(
+    model: Model, frame: Frame, size: int | Sequence[int] | None, limits: BoxLike
+) -> Grid:
+    frame.check_columns(size, "size")
+    shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, frame)
+    n, count = len(model.sample.rows), np.array(shape, np.int32)
+    exact = model.d > MOST_DIMENSIONS or n * math.prod(shape) <= _FEW_PAIRS
+    model = model.padded(math.prod(shape) if exact else _FAST_COST, sides)
+    node_cost = model.pair_cost * len(model.sample.rows) if exact else _FAST_COST
+    padded = standard_shape(shape, node_cost, (model, sides))
+
+    box, ends, spacing, resolved, ok = _place(
+        model, sides, count, frame.origin, MARGIN, is_open=is_open
+    )
+    if not is_traced(resolved) and not resolved:
+        raise ValueError(
+            f"{box.dtype} cannot tell this grid's nodes apart so far from zero; centre the data, "
+            "enable jax_enable_x64, or ask for fewer nodes."
+        )
+
+    # Each route is compiled apart, so that an eager call waits only for the one that it takes.
+    args = model, box, count, ok
+    if exact:
+        values = _exactly(*args, size=padded)
+    else:
+        values, narrow, neither = _by_fft(*args, size=padded)
+        values = when(narrow, lambda: _by_stamping(*args, size=padded), values)
+        values = when(neither, lambda: _exactly(*args, size=padded), values)
+    return Grid(_axes(on_host(ends), shape), trim(values, shape), box, frame, spacing)
+
+
+def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float = MARGIN) -> np.ndarray:
+    """The concrete limits that a grid would have, with a margin of `reach` deviations."""
+    (sides, is_open), count = read_limits(limits, frame), np.full(model.d, 2, np.int32)
+    box, *_ = _place(
+        model.padded(_FAST_COST), sides, count, frame.origin, float(reach), is_open=is_open
+    )
+    return np.asarray(box, float)
+
+
+def read_limits(limits: BoxLike, frame: Frame) -> tuple[Numeric, bool]:
+    """(2, d) about the origin, with ±inf for a side that is left open; and whether any is."""
+    sides, given = read_box((None, None) if limits is None else limits, "limits", frame)
+    if not is_traced(sides) and not np.isfinite(sides[given]).all():
+        raise ValueError(f"limits must be finite, or None for the default, not {sides.tolist()}.")
+    return frame.relative(sides, frame.origin.dtype), not given.all()
+
+
+def task_for(model: Model, box: Array, count: Numeric, size: tuple[int, ...]) -> Task:
+    factor, bounds = to_factor(model.bandwidth, model.d), model.sample.bounds
+    if model.d > 1:  # XLA vectorises the binning only once a product has laid the columns out.
+        factor = as_matrix(factor)
+    aligned = not model.needs_images
+    return Task(box[0], box[1], jnp.asarray(count), factor, bounds, size, model.kernel, aligned)
+
+
+def _read_size(size: int | Sequence[int] | None, d: int) -> tuple[int, ...]:
+    if size is None:
+        size = default_size(d)
+    sizes = [size] * d if np.ndim(size) == 0 else np.asarray(size).tolist()
+    if len(sizes) != d or not all(isinstance(s, numbers.Integral) and int(s) >= 2 for s in sizes):
+        raise ValueError(f"size must be an integer >= 2, or {d} of them, not {size!r}.")
+    shape = tuple(np.asarray(sizes).tolist())
+    if math.prod(shape) > _MOST_NODES:
+        raise ValueError(
+            f"a grid of size {shape} has over {_MOST_NODES:,} nodes, too many to hold; "
+            "ask for fewer, or call pdf at the points that you need."
+        )
+    return shape
+
+
+def _axes(ends: Numeric, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    xp, wide = (np, ends.astype(float)) if isinstance(ends, np.ndarray) else (jnp, ends)
+    axes = (xp.linspace(wide[0, k], wide[1, k], count) for k, count in enumerate(shape))
+    return tuple(to_device(axis.astype(ends.dtype)) for axis in axes)
+
+
+@compiled("is_open")
+def _place(
+    model: Model, box: Array, count: Array, origin: Array, reach: Array, *, is_open: bool
+) -> tuple[Array, Array, Array, Array, Array]:
+    """The limits; those in the user's units; the step in bandwidths; whether the dtype resolves
+    the nodes; and whether all is well.
+    """
+    box, factor = box.astype(model.bandwidth.dtype), to_factor(model.bandwidth, model.d)
+    if is_open:
+        low, high = default_limits(model, reach).astype(box.dtype)
+        sd = jax.lax.stop_gradient(deviations(factor))  # A given side may be beyond all the rows.
+        default = jnp.stack([jnp.minimum(low, box[1] - sd), jnp.maximum(high, box[0] + sd)])
+        box = jnp.where(jnp.isinf(box), default, box)
+    ends = box + origin[1][None] + origin[0][None]
+    step = (box[1] - box[0]) / (count - 1).astype(box.dtype)
+    resolved = (step > 4 * jnp.finfo(box.dtype).eps * jnp.abs(ends).max(0)).all()
+    ok = resolved & model.is_ok()
+    spacing = jax.lax.stop_gradient(step / sections(factor))
+    return box, ends * poison(ok, box.dtype), spacing, resolved, ok
+
+
+@compiled("size")
+def _by_fft(
+    model: Model, box: Array, count: Array, ok: Array, *, size: tuple[int, ...]
+) -> tuple[Array, Array, Array]:
+    """The density if the FFT is the best route; and if not, which of the others to take."""
+    task, (rows, w) = task_for(model, box, count, size), _rows(model)
+    layout = nodes.lay_out(task, rows, w)
+    visits = float(len(rows)) * nodes.stamp_cost(task)
+    by_fft = layout.fine_enough & (visits > _FEW_PAIRS)
+    blank = jnp.zeros(math.prod(size), rows.dtype)
+    sums = when(by_fft, lambda: nodes.convolve(task, rows, w, layout), blank)
+    pending, narrow = ok & ~by_fft, visits < jnp.inf
+    return _normalised(sums, model, task, ok), pending & narrow, pending & ~narrow
+
+
+@compiled("size")
+def _by_stamping(
+    model: Model, box: Array, count: Array, ok: Array, *, size: tuple[int, ...]
+) -> Array:
+    task = task_for(model, box, count, size)
+    return _normalised(nodes.stamp(task, *_rows(model)), model, task, ok)
+
+
+@compiled("size")
+def _exactly(model: Model, box: Array, count: Array, ok: Array, *, size: tuple[int, ...]) -> Array:
+    points = task_for(model, box, count, size).points(jnp.arange(math.prod(size))).T
+    return density(points * poison(ok, box.dtype), model, log=False).reshape(size)
+
+
+def _rows(model: Model) -> tuple[Array, Array | None]:
+    w, dtype = model.sample.weights, model.bandwidth.dtype
+    if w is not None:
+        w = over_heaviest(w).astype(dtype)
+    return model.sample.rows.astype(dtype), w
+
+
+def _normalised(sums: Array, model: Model, task: Task, ok: Array) -> Array:
+    w = _rows(model)[1]
+    if task.bounds is not None:
+        sums = jnp.where(task.bounds.contain(task.points(jnp.arange(len(sums)))), sums, 0)
+
+    def nan() -> Array:
+        # It has to come straight from the inputs, because the sums mask out what is not near.
+        return sum(leaf.sum() for leaf in jax.tree.leaves(model)) * poison(ok, sums.dtype)
+
+    total = jnp.asarray(model.sample.count, sums.dtype) if w is None else w.sum()
+    return (sums / total * when(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)

@@ -1,0 +1,96 @@
+"""Whether the working precision resolves a bandwidth.
+
+A row at x is rounded by about ε·|x|, where x is measured from the origin. In bandwidths, that is
+its *blur*. Blur is harmless in a sparse tail, whose density is nothing beside the peak. It is also
+harmless at a *stray*, such as an outlier or a code for "missing", which has no neighbour to be
+merged with; unless a point asks for the density close to it.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._arrays import Numeric, is_traced, poison, widest
+from jaxkde._bandwidth import sections, to_factor, widths
+from jaxkde._frame import Strays, unresolved
+from jaxkde._padding import pad_rows
+from jaxkde._sample import Sample
+from jaxkde._sums.devices import compiled
+from jaxkde._sums.rows import extent
+from jaxkde._weights import draw_rows
+
+# This much blur, at the peak, puts an error of about 1% into the density.
+_MOST_BLUR = 1 / 32
+_MOST_STRAYS = 256
+_REACH = 5  # In the kernel's deviations.
+
+
+def check_precision(sample: Sample, bandwidth: Numeric) -> tuple[Numeric, Strays | None]:
+    """The bandwidth and any strays. If rounding spoils the density: an error, or NaN if traced.
+
+    Only rows on the host are searched for strays and for small blurred clusters.
+    """
+    if isinstance(sample.given, np.ndarray) and not is_traced((sample, bandwidth)):
+        return bandwidth, _strays(sample, np.asarray(bandwidth, float))
+    ok = _most_rows_resolved(pad_rows(sample, 16, bandwidth), bandwidth)
+    if is_traced(ok):
+        return bandwidth * poison(ok, bandwidth.dtype), None
+    if not ok:
+        raise unresolved(sample.rows.dtype, "most rows")
+    return bandwidth, None
+
+
+@compiled()
+def _most_rows_resolved(sample: Sample, bandwidth: Array) -> Array:
+    """Each column's extremes are left out, since a code for "missing" is one of them."""
+    sample, bandwidth = jax.lax.stop_gradient((sample, bandwidth))
+    x, present = sample.rows.T, sample.present
+    least, most = (end[:, None] for end in extent(x, present))
+    width = sections(to_factor(bandwidth, len(x)))[:, None]
+    far = jnp.finfo(x.dtype).eps * jnp.abs(x - jnp.clip(0, least, most)) > _MOST_BLUR * width
+    inner = (x > least) & (x < most) & (present is None or present[None])
+    return (jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0).all()
+
+
+def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
+    x, given, dtype = sample.rows, sample.given, sample.rows.dtype
+    eps, (width, sd) = float(np.finfo(dtype).eps), widths(bandwidth, x.shape[1])
+    limit = _MOST_BLUR * width / eps
+    if max(np.fmax.reduce(x, None), -np.fmin.reduce(x, None)) <= limit.min():
+        return None
+    w = np.ones(len(x), dtype)
+    if sample.weights is not None:
+        w = np.asarray(sample.weights)
+        x, given, w = x[w > 0], given[w > 0], w[w > 0]
+    # Sums subtract the point of the bounding box nearest zero, but a cast has been made by then.
+    anchor = np.array([np.clip(0, c.min(), c.max()) for c in x.T]) * (given.dtype == dtype)
+    rows = np.flatnonzero((np.abs(x - anchor) > limit).any(1))
+    if len(rows) == 0:
+        return None
+
+    first, cell = _cells(x[rows], width)
+    mass = np.bincount(cell, w[rows]) / w.sum(dtype=float)
+    drawn = draw_rows(len(x), None if sample.weights is None else w, 4096)
+    peak = max(mass.max(), np.bincount(_cells(x[drawn], width)[1]).max() / len(drawn))
+    rounding = eps * np.abs(x[rows[first]].astype(float) - anchor)
+    harm = np.minimum((rounding / width).max(1), 1) * mass / peak
+
+    values = given[rows].astype(np.result_type(widest(given, width), float))
+    apart = (np.abs(values - values[first][cell]) > _MOST_BLUR * width).any(1)
+    crowded = np.bincount(cell, apart) > 0
+    if (harm[crowded] > _MOST_BLUR).any() or (~crowded).sum() > len(x) - len(rows):
+        raise unresolved(dtype, f"rows such as {given[rows[first[harm.argmax()]]].tolist()}")
+    worst = np.argsort(-harm)[: min(_MOST_STRAYS, (harm > _MOST_BLUR).sum())]
+    if len(worst) == 0:
+        return None
+    same = np.where(rounding[worst] > _MOST_BLUR * width, _MOST_BLUR * width, np.inf)
+    return values[first[worst]], same, _REACH * sd + rounding[worst]
+
+
+def _cells(x: np.ndarray, width: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For cells two bandwidths across: a row in each that is occupied, and each row's cell."""
+    with np.errstate(over="ignore"):
+        corner = np.ascontiguousarray(np.floor(x / (2 * width)) + 0.0)  # −0 is 0.
+    whole_rows = corner.view(f"V{corner[0].nbytes}")[:, 0]
+    return np.unique(whole_rows, return_index=True, return_inverse=True)[1:]
