@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxkde._arrays import Numeric, is_traced, poison, widest
 from jaxkde._bandwidth import sections, to_factor, widths
-from jaxkde._frame import Strays, unresolved
+from jaxkde._frame import Frame, Strays, unresolved
 from jaxkde._padding import pad_rows
 from jaxkde._sample import Sample
 from jaxkde._sums.devices import compiled
@@ -22,7 +22,9 @@ from jaxkde._weights import draw_rows
 
 # This much blur, at the peak, puts an error of about 1% into the density.
 _MOST_BLUR = 1 / 32
-_MOST_STRAYS = 256
+# Values that differ by less than this share are the same value, reached by other arithmetic.
+_DUST = 2.0**-30
+_MOST_STRAYS, _DRAWS = 256, 4096
 _REACH = 5  # In the kernel's deviations.
 
 
@@ -39,6 +41,28 @@ def check_precision(sample: Sample, bandwidth: Numeric) -> tuple[Numeric, Strays
     if not ok:
         raise unresolved(sample.rows.dtype, "most rows")
     return bandwidth, None
+
+
+def check_clusters(sample: Sample, frame: Frame) -> None:
+    """Refuses rows with clusters that rounding turns into ties, which would mislead a search.
+
+    As in the search, a cluster has at least √n rows. A smaller group is taken for repeat readings.
+    """
+    given, dtype, w = sample.given, sample.rows.dtype, sample.weights
+    if is_traced(sample) or not isinstance(given, np.ndarray) or given.dtype == dtype:
+        return
+    drawn = np.unique(draw_rows(len(given), None if w is None else np.asarray(w), _DRAWS // 4))
+    n = len(given) if w is None else np.count_nonzero(np.asarray(w))
+    mantissa, exponent = np.frexp(frame.relative(given[drawn], np.dtype(float)))
+
+    def equal_pairs(precision: float) -> np.ndarray:
+        values = np.ldexp(np.round(mantissa / precision) * precision, exponent)
+        return np.array([(np.unique(x, return_counts=True)[1] ** 2).sum() for x in values.T])
+
+    merged = equal_pairs(float(np.finfo(dtype).eps) / _MOST_BLUR) - equal_pairs(_DUST)
+    if (hit := merged > len(drawn) ** 2 / np.sqrt(n)).any():
+        names = frame.columns or range(len(hit))
+        raise unresolved(dtype, f"the tight clusters in column {names[hit.argmax()]!r}")
 
 
 @compiled()
@@ -71,7 +95,7 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
 
     first, cell = _cells(x[rows], width)
     mass = np.bincount(cell, w[rows]) / w.sum(dtype=float)
-    drawn = draw_rows(len(x), None if sample.weights is None else w, 4096)
+    drawn = draw_rows(len(x), None if sample.weights is None else w, _DRAWS)
     peak = max(mass.max(), np.bincount(_cells(x[drawn], width)[1]).max() / len(drawn))
     rounding = eps * np.abs(x[rows[first]].astype(float) - anchor)
     harm = np.minimum((rounding / width).max(1), 1) * mass / peak

@@ -126,7 +126,7 @@ def test_bad_bounds():
     for bounds, message in [
         ((0, 1), "1 of the 2 rows"),
         ((3, 0), "low < high"),
-        ((0, None), "inf"),
+        ((0, np.nan), "None for an open side"),
     ]:
         with pytest.raises(ValueError, match=message):
             fit([0.5, 2], 1.0, bounds=bounds)

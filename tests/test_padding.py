@@ -1,8 +1,6 @@
 """Eager calls share a few programs, stop on Ctrl-C, and refuse what cannot fit."""
 
 import logging
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -128,7 +126,7 @@ def test_long_work_goes_in_blocks(rng, monkeypatch):
         lambda: TRUTH.sample(KEY, 10**12),
         lambda: fit([0.0], 1.0).pdf(np.broadcast_to(0.0, 10**12)),
         lambda: fit(np.broadcast_to(0.0, 10**12), 1.0),
-        lambda: fit(np.eye(3, 10**6), structure="scalar"),
+        lambda: fit(np.eye(3, 10**6), floor=0.1),
     ],
 )
 def test_what_cannot_fit_is_refused(call):

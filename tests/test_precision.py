@@ -100,7 +100,7 @@ def test_it_is_nan_where_traced():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bursts", "size"), [(20, 100), (100, 50), (100, 20)])
+@pytest.mark.parametrize(("bursts", "size"), [(20, 100), (5, 400), (40, 100)])
 def test_with_x64_the_default_suits_a_burst(bursts, size, rng, x64):
     x = 1.7e9 + np.repeat(3.15e7 * rng.random(bursts), size) + 3 * rng.normal(size=bursts * size)
     kde = fit(x)

@@ -13,6 +13,7 @@ from scipy import optimize
 
 import jaxkde
 from jaxkde import Reason, Status, select_bandwidth
+from jaxkde.theory import NormalMixture
 
 FAITHFUL = real_data("faithful")
 
@@ -105,6 +106,34 @@ def test_the_default_without_its_guard_is_lscv():
 def test_normal_reference_matches_r(name):
     result = select_bandwidth(real_data(name), criterion="normal")
     assert_same_bandwidth(result.bandwidth, REFERENCE[name]["normal"], 1e-5)
+
+
+def test_diagonal_normal_reference_matches_r():
+    H = select_bandwidth(FAITHFUL, criterion="normal", structure="diagonal").bandwidth
+    assert_same_bandwidth(H, np.diag([0.0446887635, 6.3401747645]), 1e-4)  # ks::Hns.diag
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"structure": "diagonal"}, {"structure": "scalar"}, {"bounds": {0: (-99, None)}}],
+    ids=str,
+)
+def test_normal_reference_has_the_least_amise_in_its_structure(options, rng):
+    S = np.array([[1, 0.9, 0.3], [0.9, 1, 0.1], [0.3, 0.1, 4]])
+    data = rng.multivariate_normal(np.zeros(3), S, 200)
+    result = select_bandwidth(data, criterion="normal", **options)
+    H, normal = np.asarray(result.bandwidth), NormalMixture([1], [[0, 0, 0]], [np.cov(data.T)])
+    assert_allclose(result.value, normal.amise(200, H), rtol=1e-4)
+    for k in range(3):
+        for change in 0.98, 1.02:
+            scale = np.where((np.arange(3) == k) | ("scalar" in options.values()), change, 1)
+            assert normal.amise(200, H * np.outer(scale, scale)) > result.value
+
+
+def test_diagonal_normal_reference_of_collinear_columns(rng):
+    x = rng.normal(size=200)
+    H = select_bandwidth(np.c_[x, 2 * x], criterion="normal", structure="diagonal").bandwidth
+    assert_same_bandwidth(H, np.diag([1, 4]) * x.var(ddof=1) / 200 ** (1 / 3), 1e-4)
 
 
 def test_normal_reference_ignores_an_outlier(rng):

@@ -9,6 +9,16 @@ import jaxkde
 from jaxkde import Status, select_bandwidth
 
 
+def test_the_default_bandwidths_gradient_matches_a_difference(rng, x64):
+    data, direction = rng.normal(size=(2, 64))
+    run = jax.jit(jax.value_and_grad(lambda x: select_bandwidth(x).bandwidth))
+    h, slope = run(data)
+    difference = (run(data + 1e-4 * direction)[0] - run(data - 1e-4 * direction)[0]) / 2e-4
+    assert_allclose(slope @ direction, difference, rtol=2e-3)
+    # A shift leaves the bandwidth as it is, and a stretch stretches it.
+    assert_allclose([slope.sum(), slope @ data], [0, h], atol=1e-3 * h)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
@@ -17,6 +27,7 @@ from jaxkde import Status, select_bandwidth
         {"guard": False},
         {"criterion": "plugin", "structure": "diagonal"},
         {"criterion": "normal"},
+        {"criterion": "normal", "structure": "diagonal"},
     ],
     ids=str,
 )

@@ -23,7 +23,7 @@ from jaxkde._bandwidth import read_bandwidth
 from jaxkde._box import BoxLike
 from jaxkde._frame import Frame
 from jaxkde._kernels import Kernel, read_kernel
-from jaxkde._precision import check_precision
+from jaxkde._precision import check_clusters, check_precision
 from jaxkde._sample import Sample, read_sample
 from jaxkde._selection.criteria import RECIPES, recipe_for
 from jaxkde._selection.degenerate import check_shape, explain
@@ -130,6 +130,8 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
         floor = _read_floor(floor, frame, sample.rows.dtype)
     if criterion == "auto" and not guard:
         criterion = "lscv"
+    if guard and criterion != "normal":
+        check_clusters(sample, frame)
 
     # The FFT keeps more digits than exact sums do for a table of very many observations.
     if sample.counts is not None:
