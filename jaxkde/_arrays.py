@@ -78,11 +78,15 @@ def on_host(array: Numeric) -> Numeric:
     return np.asarray(array) if array.devices() == {jax.local_devices()[0]} else array
 
 
-def to_device(array: Numeric, shape: tuple[int, ...] | None = None, fill: Any = 0) -> Numeric:
-    """A NumPy array as a JAX one of its own, grown to `shape` with `fill`."""
+def to_device(array: Numeric) -> Numeric:
+    """A NumPy array as a JAX one, which later changes to the original cannot reach."""
     if not isinstance(array, np.ndarray):
         return array
-    shape = array.shape if shape is None else shape
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(grown_copy(array, array.shape))
+
+
+def grown_copy(array: np.ndarray, shape: tuple[int, ...], fill: Any = 0) -> np.ndarray:
     # A CPU adopts memory that is aligned to 64 bytes, and copies any other ten times more slowly.
     memory = np.empty(math.prod(shape) * array.itemsize + 64, np.uint8)
     start = -memory.ctypes.data % 64
@@ -91,8 +95,7 @@ def to_device(array: Numeric, shape: tuple[int, ...] | None = None, fill: Any = 
     for axis in range(array.ndim):
         if shape[axis] > array.shape[axis]:
             copy.swapaxes(0, axis)[array.shape[axis] :] = fill
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(copy)
+    return copy
 
 
 def widest(*arrays: np.ndarray) -> np.dtype:

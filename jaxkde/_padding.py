@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import Numeric, is_staged, is_traced, on_host, to_device
+from jaxkde._arrays import Numeric, grown_copy, is_staged, is_traced, on_host, to_device
 from jaxkde._sample import Sample
 
 # Padding may add this much work to any call, or this share to a call of any size.
@@ -77,7 +77,7 @@ def pad_rows(sample: Sample, cost: float, others: Any = None) -> Sample:
         size=np.int32(n) if sample.weights is None else None,
     )
     if not is_traced(sample):
-        _padded[sample] = padded
+        padded = _padded[sample] = jax.device_put(padded)
     return padded
 
 
@@ -95,7 +95,7 @@ def at_points(
     A point costs `cost`. Unless the points must be seen `together`, long work goes in blocks.
     """
     m, inputs = math.prod(shape), (points, others)
-    if m == 0 or not _can_pad(inputs):
+    if m <= 1 or not _can_pad(inputs):
         return function(points)
     whole = together or is_traced(inputs)
     blocks = 1 if whole else max(1, int(min(m * cost / _BLOCK_WORK, m / _LEAST_BLOCK)))
@@ -130,7 +130,7 @@ def pad(array: Numeric, sizes: tuple[int, ...], fill: float | None = None) -> Nu
         return array
     array = on_host(array)
     if isinstance(array, np.ndarray):
-        return to_device(array, shape, array[-1] if fill is None else fill)
+        return grown_copy(array, shape, array[-1] if fill is None else fill)
     for axis, size in enumerate(sizes):
         extra = (*array.shape[:axis], size - array.shape[axis], *array.shape[axis + 1 :])
         more = array[-1:] if fill is None else jnp.array(fill, array.dtype)

@@ -41,6 +41,11 @@ def test_progress_shows_a_bar_and_changes_nothing(capsys):
     assert_allclose(watched.bandwidth, quiet.bandwidth, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_search_with_a_bar_keeps_the_callers_precision(x64):
+    assert jaxkde.fit(FRAME.wait, "normal", progress=True).bandwidth.dtype == np.float64
+
+
 def test_a_traced_search_has_no_bar(capsys):
     def search():
         return jaxkde.select_bandwidth(FRAME, progress=True, guard=False)

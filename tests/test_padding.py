@@ -1,6 +1,8 @@
 """Eager calls share a few programs, stop on Ctrl-C, and refuse what cannot fit."""
 
 import logging
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -132,3 +134,24 @@ def test_long_work_goes_in_blocks(rng, monkeypatch):
 def test_what_cannot_fit_is_refused(call):
     with pytest.raises(ValueError, match=r"would need about|holds at most"):
         call()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
+@pytest.mark.parametrize("call", ["fit(x)", "fit(x, progress=True)", "loo_logpdf(x, 0.1)"])
+def test_ctrl_c_ends_hours_of_work(call):
+    program = f"""
+import os, signal, threading, jax, numpy as np, jaxkde
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def once_compiled(event, seconds, **details):
+    if event.endswith("backend_compile_duration") and "negative" not in details["fun_name"]:
+        threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+jax.monitoring.register_event_duration_secs_listener(once_compiled)
+x = np.random.default_rng(0).normal(size=(4_000_000, 4))
+jaxkde.{call}
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=180)
+    assert b"_interrupt.py" in ended.stderr
+    assert ended.returncode == -signal.SIGINT

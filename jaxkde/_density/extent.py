@@ -1,5 +1,6 @@
 """The default limits of a grid: the mass by weight, less outliers that would coarsen it."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
@@ -22,6 +23,7 @@ _FAR_TAIL = 0.001
 MARGIN = 4.0  # In the kernel's deviations.
 # The quantiles of a larger sample are those of this many draws from it.
 _DRAWS = 2**14
+_CHUNK = 2**16  # Rows whose mask stays in the cache.
 
 
 def default_size(d: int) -> int:
@@ -47,11 +49,27 @@ def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
     low = (jnp.maximum(lowest, lower - spare) - beyond)[:, None]
     high = (jnp.minimum(highest, upper + spare) + beyond)[:, None]
 
-    x, present = sample.rows.T, sample.present
-    kept = (x >= low) & (x <= high) & (present is None or present[None])
-    least, most = extent(x, kept)
+    least, most = _extent_within(sample, low, high)
     box, bounds = jnp.stack([least - margin, most + margin]), sample.bounds
     return box if bounds is None else jnp.clip(box, bounds.low[None], bounds.high[None])
+
+
+def _extent_within(sample: Sample, low: Array, high: Array) -> tuple[Array, Array]:
+    """Of each column's values between `low` and `high`. Padding is NaN, and so is not."""
+
+    def of(rows: Array, weights: Array | None) -> tuple[Array, Array]:
+        x = rows.T
+        return extent(x, (x >= low) & (x <= high) & (weights is None or weights[None] > 0))
+
+    arrays, n = (sample.rows, sample.weights), len(sample.rows)
+    if n <= _CHUNK or devices.count() > 1:
+        return of(*arrays)
+
+    def chunk(start: Array) -> tuple[Array, Array]:  # The last one overlaps, which does no harm.
+        return of(*jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, start, _CHUNK), arrays))
+
+    least, most = jax.lax.map(chunk, jnp.arange(0, n, _CHUNK))
+    return least.min(0), most.max(0)
 
 
 def _effective_size(sample: Sample) -> Array:

@@ -22,6 +22,7 @@ from jaxkde._arrays import (
 from jaxkde._bandwidth import read_bandwidth
 from jaxkde._box import BoxLike
 from jaxkde._frame import Frame
+from jaxkde._interrupt import on_another_thread
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._precision import check_clusters, check_precision
 from jaxkde._sample import Sample, read_sample
@@ -151,7 +152,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     )
     if progress:
         with progress_bar() as finish:
-            result = search(request, plan, traced=False)
+            result = on_another_thread(lambda: search(request, plan, traced=False))
             finish(result.steps, result.value)
     else:
         result = search(request, plan, traced=traced)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxkde._arrays import is_traced
+from jaxkde._interrupt import wait_for
 from jaxkde._sums import tiles
 
 
@@ -28,7 +29,7 @@ def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any
     """`jax.jit` for a function that may meet a mesh with explicit axes. `static` are keywords.
 
     Its results are replicated; with `per_row` they are sharded as the first argument's rows are.
-    An eager call waits for them, since Ctrl-C can end that wait but not a later read of the values.
+    An eager call waits for them, so that Ctrl-C can end it.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -48,7 +49,7 @@ def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any
         @functools.wraps(function)
         def call(*arrays: Any, **options: Any) -> Any:
             results = program(*arrays, **options)
-            return results if is_traced(results) else jax.block_until_ready(results)
+            return results if is_traced(results) else wait_for(results)
 
         return call
 
