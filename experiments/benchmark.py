@@ -236,6 +236,27 @@ def distribution(report: Report, size: Size) -> None:
     report.fact(f"`hdr_levels`, n = {n:,}", ", ".join(times))
 
 
+def padding(report: Report, size: Size) -> None:
+    """Eager calls, which are padded, at sizes just above a standard one; and the same under jit."""
+    n, many = size(2**15) + 1, size(2**20) + 1
+    kde, line = jaxkde.fit(normal(n, 2), 0.1), jaxkde.fit(normal(n // 8 + 1, 1)[:, 0], 0.1)
+    large, p = jaxkde.fit(normal(8 * many, 2), 0.1), np.linspace(0.1, 0.9, n // 8 + 1, dtype="f")
+    work = {
+        "`pdf`": (jaxkde.KDE.pdf, kde, normal(n, 2, 1)),
+        "`pdf` at many points": (jaxkde.KDE.pdf, jaxkde.fit(normal(513, 2), 0.1), normal(many, 2)),
+        "`quantile`": (jaxkde.KDE.quantile, line, p),
+        "`lscv`": (jaxkde.lscv, normal(n, 2), 0.1),
+        "`grid`": (lambda kde: kde.grid().density, large),
+    }
+    ratios = []
+    for name, (function, *args) in work.items():
+        calls = {"eager": functools.partial(function, *args), "jit": peers.jitted(function, *args)}
+        eager, exact = race(calls, rounds=15).values()
+        report.require(difference(eager.result, exact.result) < 1e-3, f"padding changes {name}")
+        ratios += [f"{name} {eager.warm / exact.warm:.2f}×"]
+    report.fact("a large eager call at the worst size for padding, over `jit`", ", ".join(ratios))
+
+
 def accelerator(report: Report, size: Size) -> None:
     """Sizes that only a GPU can finish, and that no dense peer can hold."""
     n, many = size(10**6), size(10**8)
@@ -270,6 +291,7 @@ SECTIONS = {
         fft_scale,
         grid,
         distribution,
+        padding,
         accelerator,
     )
 }

@@ -101,6 +101,21 @@ def test_the_second_pickle_format_loads():
     assert_allclose(kde.hdr_levels(0.9), repeated.hdr_levels(0.9), rtol=1e-4)
 
 
+def test_the_third_pickle_format_loads():
+    kde = pickle.loads((DATA / "kde-format-3.pickle").read_bytes())
+    again = jaxkde.fit([0, 1, 2, 100, 1e9], 1.0, weights=[1, 1, 1, 1e-60, 1])
+    assert_allclose(kde.logpdf([0, 100, 1e9]), again.logpdf([0, 100, 1e9]), rtol=1e-6)
+    with pytest.raises(ValueError, match="beside"):
+        kde.pdf(1e9 + 1)
+
+
+def test_a_grid_from_the_first_release_loads():
+    grid = pickle.loads((DATA / "grid-format-1.pickle").read_bytes())
+    expected = jaxkde.pdf([55, 80], FRAME.wait, 4.0)
+    for again in grid, jax.jit(lambda grid: grid)(grid):
+        assert_allclose(again.interpolate([55, 80]), expected, rtol=0.01)
+
+
 def test_a_later_pickle_format_is_refused():
     kde = jaxkde.fit([0.0], 1.0)
     with pytest.raises(ValueError, match="later release"):
@@ -112,9 +127,13 @@ def exported(function, *args):
     return jax.export.deserialize(blob).call(*args)
 
 
-def test_export_of_a_method():
+def test_export_of_a_method_for_two_platforms_with_its_gradient():
     kde = jaxkde.fit(FRAME)
-    assert_allclose(exported(kde.logpdf, POINTS), kde.logpdf(POINTS), rtol=1e-5)
+    program = jax.export.export(jax.jit(kde.logpdf), platforms=("cpu", "cuda"))(POINTS)
+    loaded = jax.export.deserialize(program.serialize(vjp_order=1))
+    assert_allclose(loaded.call(POINTS), kde.logpdf(POINTS), rtol=1e-5)
+    slopes = [jax.grad(lambda y, f=f: f(y).sum())(POINTS) for f in (loaded.call, kde.logpdf)]
+    assert_allclose(*slopes, rtol=1e-4)
 
 
 @pytest.mark.slow

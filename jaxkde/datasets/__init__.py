@@ -1,4 +1,4 @@
-"""Two classic data sets, unchanged from the `datasets` package of R 4.2.2 (GPL 2 or 3)."""
+"""Two classic data sets from R 4.2.2. NOTICE.md, beside this file, has their credit and licence."""
 
 from importlib import resources
 
@@ -23,7 +23,8 @@ def faithful() -> NDArray[np.float64]:
 def quakes() -> NDArray[np.float64]:
     """Earthquakes near Fiji: latitude and longitude in degrees, and depth in km.
 
-    From John Woodhouse (Geophysics, Harvard), through the Harvard PRIM-H project.
+    From John Woodhouse (Geophysics, Harvard), through the Harvard PRIM-H project. R's table also
+    has the magnitude and the number of stations, which are left out.
 
     >>> quakes().shape
     (1000, 3)
