@@ -188,9 +188,11 @@ def _memory() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**40
 
 
-def _real(item: object, name: str) -> float:
+def _real(item: object, name: str) -> float | np.longdouble:
     if item is None or type(item).__name__ == "NAType":
         return np.nan
+    if isinstance(item, numbers.Integral) and abs(int(item)) > 2**53:
+        return np.longdouble(int(item))
     if isinstance(item, numbers.Real | Decimal | np.bool_):
         return float(item)
     raise TypeError(f"{name} must be real numbers, but holds {item!r}; convert it first.")

@@ -23,9 +23,7 @@ class Box(NamedTuple):
         return is_traced(self.sides) or bool((self.sides[0] < self.sides[1]).all())
 
 
-def read_box(
-    box: BoxLike, name: str, frame: Frame, holds: Callable[[Box], bool] = lambda box: True
-) -> Box:
+def read_box(box: BoxLike, name: str, frame: Frame, holds: Callable[[Box], bool]) -> Box:
     """A list may also be a pair for each column, as SciPy writes it.
 
     For two columns both readings have the same shape. Then `holds` may rule one of them out.

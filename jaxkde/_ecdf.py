@@ -27,7 +27,7 @@ from jaxkde._frame import Frame, points_as_given
 from jaxkde._labels import check_rows
 from jaxkde._padding import at_points, pad, pad_rows
 from jaxkde._pytrees import pytree
-from jaxkde._ranks import in_same_order, share_up_to
+from jaxkde._ranks import as_ranks, share_up_to, to_common_precision
 from jaxkde._sample import Sample, clean, is_sound, read_sample
 from jaxkde._sums.cross import Places, weighted_sum
 from jaxkde._sums.devices import compiled
@@ -51,8 +51,8 @@ class DKWTest:
 def ecdf(points: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
     """F̂(x) = Σ wᵢ [xᵢ ≤ x], with the weights normalised. For (n, d) data, ≤ in every column.
 
-    Arguments are as for `pdf`, but rows may be infinite. Rows and points are compared at the
-    precision that they come in, whatever JAX's own. It takes O((n + m) log n) time for one column
+    Arguments are as for `pdf`, but rows may be infinite. float64 and int64 are compared
+    exactly, even with x64 off. It takes O((n + m) log n) time for one column
     and O(nm) for more, and is differentiable in the weights.
 
     >>> ecdf([0.0, 2.0, 5.0], [1.0, 2.0, 2.0, 5.0]).tolist()
@@ -123,9 +123,10 @@ def dkw_test(
 def _evaluate(points: ArrayLike, sample: Sample, frame: Frame) -> Array:
     y, x, weights = points_as_given(points, frame), sample.given, sample.weights
     dtype, shape, (n, d) = promote(sample.rows.dtype, points, y), y.shape[:-1], sample.rows.shape
+    y, x = to_common_precision(y, x, dtype)
     if d == 1 and all(isinstance(array, np.ndarray | None) for array in (y, x, weights)):
         return to_device(share_up_to(y[..., 0], x[:, 0], weights).astype(dtype))
-    y, x = in_same_order(y, x, dtype)
+    y, x = as_ranks(y, x, dtype)
     row_cost = SORT_COST if d == 1 else d * (math.prod(shape) + SORT_COST)
     sample = pad_rows(dataclasses.replace(sample, rows=x), row_cost, y)
     return at_points(lambda y: _ecdf(y, sample), y, shape, SORT_COST if d == 1 else d * n, sample)

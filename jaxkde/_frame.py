@@ -127,7 +127,9 @@ def points_as_given(points: ArrayLike, frame: Frame) -> Numeric:
             f"points must have shape (..., {d}) to match data of shape (n, {d}), "
             f"not {values.shape}; put the coordinates on the last axis."
         )
-    frame.check_columns(points, "points")
+    rows = points if isinstance(points, list | tuple) and frame.columns else ()
+    for labelled in points, *rows:
+        frame.check_columns(labelled, "points")
     check_fits(values.shape, f"points of shape {values.shape}", "pass them in batches")
     return values
 

@@ -8,6 +8,7 @@ Work is counted in pairs: the cost of one Gaussian term, about a third of a nano
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -131,6 +132,29 @@ def pad(array: Numeric, sizes: tuple[int, ...], fill: float | None = None) -> Nu
     array = on_host(array)
     if isinstance(array, np.ndarray):
         return grown_copy(array, shape, array[-1] if fill is None else fill)
+    return _program(_pad_on_device, array.shape, sizes, fill)(array)
+
+
+def trim(array: Array, sizes: tuple[int, ...]) -> Array:
+    """The inverse of `pad`."""
+    return array if array.shape[: len(sizes)] == sizes else _cut(on_host(array), sizes, sizes)
+
+
+def _reshaped(results: Numeric, shape: tuple[int, ...]) -> Array:
+    return _cut(results, (math.prod(shape),), shape)
+
+
+def _cut(array: Numeric, sizes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    if isinstance(array, np.ndarray):
+        return to_device(_corner(array, sizes, shape))
+    return _program(_corner, array.shape, sizes, shape)(array)
+
+
+def _corner(array: Numeric, sizes: tuple[int, ...], shape: tuple[int, ...]) -> Numeric:
+    return array[tuple(map(slice, sizes))].reshape(shape + array.shape[len(sizes) :])
+
+
+def _pad_on_device(array: Array, sizes: tuple[int, ...], fill: float | None) -> Array:
     for axis, size in enumerate(sizes):
         extra = (*array.shape[:axis], size - array.shape[axis], *array.shape[axis + 1 :])
         more = array[-1:] if fill is None else jnp.array(fill, array.dtype)
@@ -138,15 +162,10 @@ def pad(array: Numeric, sizes: tuple[int, ...], fill: float | None = None) -> Nu
     return array
 
 
-def trim(array: Array, sizes: tuple[int, ...]) -> Array:
-    """The inverse of `pad`."""
-    if array.shape[: len(sizes)] == sizes:
-        return array
-    return to_device(on_host(array)[tuple(map(slice, sizes))])
-
-
-def _reshaped(results: Numeric, shape: tuple[int, ...]) -> Array:
-    return to_device(results[: math.prod(shape)].reshape(shape + results.shape[1:]))
+@functools.lru_cache(maxsize=64)
+def _program(function: Callable[..., Array], shape: tuple[int, ...], *static: Any) -> Any:
+    """A small program for arrays of one shape. It is released when it leaves this cache."""
+    return jax.jit(lambda array: function(array, *static))
 
 
 def _can_pad(inputs: Any) -> bool:

@@ -15,6 +15,7 @@ from jaxkde._arrays import Numeric, is_traced, poison, widest
 from jaxkde._bandwidth import sections, to_factor, widths
 from jaxkde._frame import Frame, Strays, unresolved
 from jaxkde._padding import pad_rows
+from jaxkde._ranks import DUST
 from jaxkde._sample import Sample
 from jaxkde._sums.devices import compiled
 from jaxkde._sums.rows import extent
@@ -22,8 +23,8 @@ from jaxkde._weights import draw_rows
 
 # This much blur, at the peak, puts an error of about 1% into the density.
 _MOST_BLUR = 1 / 32
-# Values that differ by less than this share are the same value, reached by other arithmetic.
-_DUST = 2.0**-30
+# Even with x64, a search takes values that differ by less than this share as equal.
+_FINEST = 2.0**-30
 _MOST_STRAYS, _DRAWS = 256, 4096
 _REACH = 5  # In the kernel's deviations.
 
@@ -35,7 +36,7 @@ def check_precision(sample: Sample, bandwidth: Numeric) -> tuple[Numeric, Strays
     """
     if isinstance(sample.given, np.ndarray) and not is_traced((sample, bandwidth)):
         return bandwidth, _strays(sample, np.asarray(bandwidth, float))
-    ok = _most_rows_resolved(pad_rows(sample, 16, bandwidth), bandwidth)
+    ok = _is_resolved(pad_rows(sample, 16, bandwidth), bandwidth, _least_width(sample))
     if is_traced(ok):
         return bandwidth * poison(ok, bandwidth.dtype), None
     if not ok:
@@ -59,22 +60,40 @@ def check_clusters(sample: Sample, frame: Frame) -> None:
         values = np.ldexp(np.round(mantissa / precision) * precision, exponent)
         return np.array([(np.unique(x, return_counts=True)[1] ** 2).sum() for x in values.T])
 
-    merged = equal_pairs(float(np.finfo(dtype).eps) / _MOST_BLUR) - equal_pairs(_DUST)
+    merged = equal_pairs(float(np.finfo(dtype).eps) / _MOST_BLUR) - equal_pairs(_FINEST)
     if (hit := merged > len(drawn) ** 2 / np.sqrt(n)).any():
         names = frame.columns or range(len(hit))
         raise unresolved(dtype, f"the tight clusters in column {names[hit.argmax()]!r}")
 
 
 @compiled()
-def _most_rows_resolved(sample: Sample, bandwidth: Array) -> Array:
-    """Each column's extremes are left out, since a code for "missing" is one of them."""
+def _is_resolved(sample: Sample, bandwidth: Array, least_width: Array) -> Array:
+    """Whether most rows are. A column's extremes are left out, since a code is one of them."""
     sample, bandwidth = jax.lax.stop_gradient((sample, bandwidth))
     x, present = sample.rows.T, sample.present
     least, most = (end[:, None] for end in extent(x, present))
     width = sections(to_factor(bandwidth, len(x)))[:, None]
     far = jnp.finfo(x.dtype).eps * jnp.abs(x - jnp.clip(0, least, most)) > _MOST_BLUR * width
     inner = (x > least) & (x < most) & (present is None or present[None])
-    return (jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0).all()
+    return (jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0).all() & (
+        width[:, 0] >= least_width
+    ).all()
+
+
+def _least_width(sample: Sample) -> np.ndarray:
+    """For a traced bandwidth: the narrowest that resolves the dense parts of each column."""
+    given, w, dtype = sample.given, sample.weights, sample.rows.dtype
+    if not isinstance(given, np.ndarray) or given.dtype == dtype or is_traced(w):
+        return np.zeros(sample.rows.shape[1], dtype)
+    drawn = np.unique(draw_rows(len(given), None if w is None else np.asarray(w), _DRAWS // 4))
+    order, run = np.argsort(given[drawn], 0), max(2, len(drawn) // 64)
+    exact, x = (np.take_along_axis(a[drawn], order, 0) for a in (given, sample.rows))
+    # Each run of sorted rows has the same weight, so its density goes as one over its span.
+    rounding = float(np.finfo(dtype).eps) * np.abs(x[run:], dtype=float)
+    span = (exact[run:] - exact[:-run]).astype(float)
+    span = np.where(span > DUST * np.abs(x[run:]), span, np.inf)
+    dense = (span < np.inf) & (_MOST_BLUR * span <= span.min(0, initial=np.inf))
+    return (np.where(dense, rounding, 0).max(0, initial=0) / _MOST_BLUR).astype(dtype)
 
 
 def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:

@@ -34,8 +34,13 @@ def expectation(
     """
     sample, frame = read_sample(data, weights, by_order=True)
     rows, w = _present_rows(_padded(sample))
-    values = jax.vmap(fn)(_in_users_shape(_unless_lost(rows, _lost_values(sample)), frame))
-    return jax.tree.map(lambda v: (v * w.reshape(-1, *[1] * (v.ndim - 1))).sum(0), values)
+    rows = _unless_lost(rows, _lost_values(sample, underflow=False))
+
+    def average(values: Array) -> Array:
+        weight = w.reshape(-1, *[1] * (values.ndim - 1))
+        return (jnp.where(weight == 0, 0, values) * weight).sum(0)
+
+    return jax.tree.map(average, jax.vmap(fn)(_in_users_shape(rows, frame)))
 
 
 def mean(data: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -71,7 +76,7 @@ def quantile(p: ArrayLike, data: ArrayLike, *, weights: ArrayLike | None = None)
         # In float32, p·n could land on either side of a whole number.
         exact = np.asarray(numeric(p, "p")) * len(sample.rows)
         rank = np.asarray(np.maximum(np.ceil(exact) - 1, 0), np.int32)
-    padded, lost = _padded(sample, level), _lost_values(sample)
+    padded, lost = _padded(sample, level), _lost_values(sample, underflow=True)
 
     def values(given: tuple[Array, Array | None]) -> Array:
         # Rounding keeps the order, so the quantile of the rounded rows is the rounded quantile.
@@ -97,10 +102,11 @@ def _in_users_shape(values: Array, frame: Frame) -> Array:
     return values if frame.event_shape else values[..., 0]
 
 
-def _lost_values(sample: Sample) -> list[Numeric]:
+def _lost_values(sample: Sample, *, underflow: bool) -> list[Numeric]:
     """For each column, what rows became where rounding has spoilt them.
 
-    That is, moved them by over 1/64 of the column's deviation, or out of the dtype's range.
+    That is, moved them by over 1/64 of the column's deviation, or to infinity; or, with
+    `underflow`, to 0.
     """
     x, rounded, w = sample.given, sample.rows, sample.weights
     if not isinstance(x, np.ndarray) or x.dtype == rounded.dtype:
@@ -112,7 +118,7 @@ def _lost_values(sample: Sample) -> list[Numeric]:
         x, rounded = x[np.isfinite(x)].astype(float), rounded[np.isfinite(x)]
         with np.errstate(over="ignore", invalid="ignore"):
             sd = x.std() if len(x) and x.min() < x.max() else np.inf
-        vanished = (x != 0) & (np.abs(rounded) < np.finfo(rounded.dtype).tiny)
+        vanished = underflow & (x != 0) & (np.abs(rounded) < np.finfo(rounded.dtype).tiny)
         return np.unique(rounded[(np.abs(x - rounded) > sd / 64) | vanished | np.isinf(rounded)])
 
     return [of_column(*pair) for pair in zip(x.T, rounded.T, strict=True)]

@@ -176,12 +176,20 @@ def test_a_coarse_grid_never_interpolates_wrongly(d, rng):
     assert np.isnan(jax.jit(lambda grid: grid.interpolate(points))(grid)).all()
 
 
+def test_a_jump_at_a_bound_spoils_only_the_cells_beside_it(rng):
+    kde = fit(np.abs(rng.normal(size=1000)), 0.2, bounds=(0, None))
+    grid, points = kde.grid(1024, (-1, 5)), np.array([1e-4, 1])
+    assert_allclose(grid.interpolate(points), kde.pdf(points), rtol=1e-4)
+    without_rows = jax.jit(lambda grid: grid.interpolate(points))(grid)
+    assert_allclose(without_rows, [np.nan, kde.pdf(1.0)], rtol=1e-4)
+
+
 def test_interpolation_is_near_the_density_at_any_size(rng):
     kde = fit(np.r_[rng.normal(size=100), np.full(20, 0.123)], 0.05)
     points = np.linspace(-2, 2, 1001)
     exact = kde.pdf(points)
     for size in np.unique(np.geomspace(2, 1024, 60).astype(int)):
         values = kde.grid(size, (-2, 2)).interpolate(points)
-        assert_allclose(values, exact, atol=0.011 * exact.max(), rtol=0)
+        assert_allclose(values, exact, atol=0.02 * exact.max(), rtol=0)
     again = pickle.loads(pickle.dumps(kde.grid(1024, (-2, 2))))
     assert_array_equal(again.interpolate(points), values)

@@ -51,6 +51,7 @@ def test_values_for_columns_in_another_order_are_refused():
     other = FRAME[["b", "a", "c"]]
     for call in [
         lambda: kde.pdf(other.iloc[0]),
+        lambda: kde.pdf([FRAME.iloc[0], other.iloc[0]]),
         lambda: kde.pdf(xr.DataArray(other)),
         lambda: kde.pdf(FRAME.rename(columns={"c": "z"})),
         lambda: kde.conditional(["a", "b"], low[["b", "a"]]),
@@ -144,6 +145,7 @@ def test_a_list_for_two_columns_is_read_in_the_one_way_that_holds_the_data():
         jax.jit(lambda x: fit(x, 0.3, bounds=box))(np.ones((1, 2)))
     with pytest.raises(ValueError, match="ambiguous"):
         fit([[0.5, 6.0]], 0.3).grid(limits=box)
+    assert fit([[3.0, 6.0]], 0.3).grid(4, box).axes[0][-1] == 5
     assert "0 in [0, 5], column 1 in [1, 10]" in repr(fit([[0.5, 6.0]], 0.3, bounds=tuple(box)))
     assert "0 in [0, 5], column 1 in [1, 10]" in repr(fit([[3.0, 6.0]], 0.3, bounds=box))
     assert "0 in [0, 9], column 1 in [5, 10]" in repr(fit([[8, 6]], 1, bounds=[(0, 9), (5, 10)]))

@@ -119,17 +119,19 @@ def test_ecdf_with_infinite_rows(ax):
     assert_allclose(y, [0.25, 0.5, 0.75, 0.75])
 
 
-@pytest.mark.parametrize("kind", ["lognormal", "far clusters", "a spike"])
+@pytest.mark.parametrize("kind", ["lognormal", "far clusters", "a spike", "a far spike"])
 def test_a_curve_shows_the_true_peak(kind, ax, rng):
     data = {
         "lognormal": rng.lognormal(0, 3, 2000),
         "far clusters": rng.choice(np.linspace(0, 900, 10), 2000) + 0.1 * rng.normal(size=2000),
+        "a far spike": np.r_[20 * rng.normal(size=1970), np.full(30, 1000)],
         "a spike": np.r_[20 * rng.normal(size=1900), np.full(100, 3.21)],
     }[kind]
     kde = jaxkde.fit(data, 0.01)
     x, y = plot.density(kde, ax, band=False).lines[0].get_data()
     shown = data[(data > x[0]) & (data < x[-1])]
     exact = kde.pdf(shown)
+    assert_allclose(y.max(), kde.pdf(data).max(), rtol=0.03)
     assert len(shown) > 0.97 * len(data)
     assert_allclose(np.interp(shown, x, y), exact, atol=0.02 * exact.max(), rtol=0)
 

@@ -40,14 +40,19 @@ def test_ecdf_is_exact(name, rng):
     assert_allclose(ecdf(both, both), (both[None] <= both[:, None]).all(-1).mean(1), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ORDERED)
-def test_ecdf_is_exact_where_one_side_is_traced(name):
-    x = ORDERED[name]
-    with np.errstate(over="ignore"):
-        rounded = x.astype(np.float32)
-    a, b = x.astype(np.longdouble), rounded.astype(np.longdouble)
-    assert_allclose(jax.jit(lambda t: ecdf(t, x))(rounded), (a <= b[:, None]).mean(1), rtol=1e-6)
-    assert_allclose(jax.jit(lambda r: ecdf(x, r))(rounded), (b <= a[:, None]).mean(1), rtol=1e-6)
+def test_ecdf_at_float32_points_keeps_the_order_of_finer_rows():
+    for x, t in (CODED, 1.7e9), (ORDERED["p-values"], 0), (ORDERED["p-values"], 1 - 2**-24):
+        point, expected = np.float32(t), (x <= float(np.float32(t))).mean()
+        assert_allclose([ecdf(point, x), jax.jit(lambda t, x=x: ecdf(t, x))(point)], expected, 1e-6)
+    assert jax.jit(lambda x: ecdf(-1e-60, x))(np.zeros(2)) == 0
+
+
+def test_a_value_ties_with_its_own_float32(rng):
+    x = np.round(rng.normal(size=200), 1)
+    expected, rounded = (x <= x[:, None]).mean(1), jnp.asarray(x)
+    for value in ecdf(rounded, x), ecdf(x, rounded), jax.vmap(lambda t: ecdf(t, x))(x):
+        assert_allclose(value, expected, rtol=1e-6)
+    assert ecdf(empirical.quantile(1, x), x) == 1
 
 
 def test_infinite_rows_count_wherever_only_order_does():
@@ -56,6 +61,8 @@ def test_infinite_rows_count_wherever_only_order_does():
     for weights in None, np.ones(4):
         assert_array_equal(empirical.quantile([0.5, 1], x, weights=weights), [2, np.inf])
     assert empirical.expectation(lambda x: 1 / x, x[[0, 3]]) == 0.5
+    assert empirical.expectation(lambda x: x, x[::-1]) == np.inf
+    assert empirical.expectation(lambda x: x, [1e-50, 1.0]) == 0.5
     expected = stats.kstest(x, stats.expon.cdf).statistic
     assert_allclose(dkw_test(x, stats.expon.cdf).statistic, expected, rtol=1e-6)
     with pytest.raises(ValueError, match="NaN in 1 of"):
@@ -92,15 +99,14 @@ def test_a_bandwidth_that_float32_cannot_resolve_is_refused(call):
         call(BURSTS)
 
 
-def test_it_is_nan_where_traced():
-    value, slope = jax.vmap(jax.value_and_grad(lambda h: pdf(BURSTS[0], BURSTS, h)))(
-        np.array([1.0, 1e4])
-    )
+@pytest.mark.parametrize("x", [BURSTS, np.r_[np.linspace(0, 9, 1900), BURSTS[:100]]])
+def test_it_is_nan_where_traced(x):
+    value, slope = jax.vmap(jax.value_and_grad(lambda h: pdf(x[-1], x, h)))(np.array([1.0, 1e5]))
     assert_array_equal(np.isnan([value, slope]), [[True, False]] * 2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bursts", "size"), [(20, 100), (5, 400), (40, 100)])
+@pytest.mark.parametrize(("bursts", "size"), [(20, 100), (5, 400), (100, 20), (200, 10)])
 def test_with_x64_the_default_suits_a_burst(bursts, size, rng, x64):
     x = 1.7e9 + np.repeat(3.15e7 * rng.random(bursts), size) + 3 * rng.normal(size=bursts * size)
     kde = fit(x)
@@ -126,6 +132,7 @@ def test_far_rows_leave_the_bulk_resolved(far, centre, rng):
     kde, points = fit(x, 0.3), np.linspace(-2, 2, 9)
     assert_allclose(kde.pdf(points + centre), pdf(points, bulk, 0.3) * 1800 / len(x), rtol=1e-4)
     assert np.isfinite(kde.logpdf(x)).all()
+    assert_allclose(jax.jit(lambda h: pdf(centre, x, h))(0.3), kde.pdf(centre), rtol=1e-4)
 
 
 @pytest.mark.slow

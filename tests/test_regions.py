@@ -45,6 +45,12 @@ def test_any_bandwidth_with_and_without_copies(h, copies, rng):
     assert_covers(fit(data, h), rng.normal(size=(4000, 2)), 1000 // copies)
 
 
+@pytest.mark.parametrize("h", [0.02, 0.3])
+def test_copies_that_differ_in_their_last_digits(h, rng):
+    data = np.repeat(rng.normal(size=(250, 2)), 4, 0) + 1e-7 * rng.normal(size=(1000, 2))
+    assert_covers(fit(data, h), rng.normal(size=(4000, 2)), 250)
+
+
 def test_a_density_too_flat_for_float32_errs_on_the_large_side(rng):
     kde = fit(rng.normal(size=(1000, 2)), 1e4)
     assert (coverage(kde, rng.normal(size=(4000, 2))) >= PROBS).all()

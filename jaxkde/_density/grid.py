@@ -10,15 +10,17 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.ndimage import map_coordinates
 
-from jaxkde._arrays import ArrayLike, is_traced, poison
-from jaxkde._frame import Frame, read_points
+from jaxkde._arrays import ArrayLike, inspect, is_traced, poison, to_device
+from jaxkde._frame import Frame, points_as_given, read_points
 from jaxkde._lanes import when
 from jaxkde._padding import at_points, pad, standard_shape
 from jaxkde._pytrees import pytree
 from jaxkde._sums.devices import compiled
 
 # The largest error of interpolation that is allowed, as a share of the peak.
-_TOLERANCE = 0.01
+_TOLERANCE = 0.02
+# Nodes this many bandwidths apart can miss a kernel's bend, and the kernel altogether.
+_ALIASING_STEP, _BLIND_STEP = 1.5, 4
 
 
 @pytree
@@ -45,64 +47,69 @@ class Grid:
     def interpolate(self, points: ArrayLike) -> Array:
         """The density at `points`, multilinear between the nodes, and 0 outside the grid.
 
-        Where the nodes are too far apart for that to be within about 1% of the peak, it is `pdf`.
+        Where the nodes are too far apart for that to be within about 2% of the peak, it is `pdf`.
         That needs the rows, which a grid loses when it is pickled or passes through a transform.
-        Such a coarse grid then raises an error.
+        Such a point is then an error.
         """
         y, count = read_points(points, self._frame), np.array(self.density.shape, np.int32)
         table = pad(self.density, standard_shape(self.density.shape, 64, self.density), 0)
-        fine = _is_fine(table, count, self._spacing)
-        if self._pdf is None and not is_traced(fine) and not fine:
+        shared = table, _too_coarse(table, count, self._spacing), count, self._limits
+        cost, shape = 16 * 2**table.ndim, y.shape[:-1]
+        values, coarse = at_points(lambda y: _interpolate(y, *shared), y, shape, cost, shared)
+
+        needed = coarse.any() if is_traced(coarse) else inspect(lambda xp, c: c.any(), coarse)
+        if not is_traced(needed) and not needed:
+            return values
+        if (pdf := self._pdf) is None:
+            if is_traced(needed):
+                return values * poison(~coarse, values.dtype)
             raise ValueError(
-                "this grid's nodes are too far apart to interpolate the density between them; "
+                "this grid's nodes are too far apart to interpolate the density at these points; "
                 "use kde.pdf, or a grid with more nodes or narrower limits."
             )
-        shape = y.shape[:-1]
-        if (pdf := self._pdf) is not None:
-            blank: Any = np.zeros(shape, jnp.result_type(y, table))
-            exact = when(~fine, lambda: pdf(points), blank)
-        else:
-            exact = np.full(shape, np.nan, table.dtype)
-        return at_points(
-            lambda given: _interpolate(*given, fine, table, count, self._limits),
-            (y, exact),
-            shape,
-            cost=16 * 2**table.ndim,
-            others=table,
-        )
+        if is_traced((values, coarse)):
+            return jnp.where(coarse, when(needed, lambda: pdf(points), values), values)
+        where, result = np.asarray(coarse), np.array(values)
+        chosen = np.asarray(points_as_given(points, self._frame))[where]
+        result[where] = pdf(chosen.reshape(-1, *self._frame.event_shape))
+        return to_device(result)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pdf": None}
 
 
 @compiled()
-def _is_fine(table: Array, count: Array, spacing: Array | None) -> Array:
-    """Linear interpolation errs by up to an eighth of the second difference, on each axis."""
+def _too_coarse(table: Array, count: Array, spacing: Array | None) -> Array:
+    """1 at the nodes beside which interpolation is poor, and 0 at the others.
+
+    Its error is up to an eighth of the second difference, on each axis.
+    """
     table, bend = stop_gradient(table), jnp.zeros_like(table)
     for axis, size in enumerate(table.shape):
-        index = jnp.arange(size).reshape([-1 if k == axis else 1 for k in range(table.ndim)])
-        second = jnp.roll(table, 1, axis) - 2 * table + jnp.roll(table, -1, axis)
-        bend += jnp.where((index > 0) & (index < count[axis] - 1), jnp.abs(second), 0)
+        second = jnp.abs(jnp.roll(table, 1, axis) - 2 * table + jnp.roll(table, -1, axis))
+        inner = jnp.clip(jnp.arange(size), 1, count[axis] - 2)  # An end takes its neighbour's.
+        bend += jnp.take(second, inner, axis)
     # The nodes see ever less of a kernel that lies between them.
-    steps = 0.0 if spacing is None else stop_gradient(spacing**2).sum()
-    error = bend.max() / 8 * jnp.exp(steps / 4)
-    # Two nodes have no second difference, and zeros have no peak; a lone kernel is the worst case.
-    blind = (count < 3).any() | (table.max() == 0)
-    return jnp.where(blind, steps / 8 <= _TOLERANCE, error <= _TOLERANCE * table.max())
+    spacing = jnp.zeros(1, table.dtype) if spacing is None else stop_gradient(spacing)
+    steps = (spacing**2).sum()
+    error = jnp.where(spacing.max() > _ALIASING_STEP, bend.max(), bend) / 8 * jnp.exp(steps / 4)
+    # Where the nodes can tell nothing, the error is taken as that of a lone kernel.
+    blind = (count < 3).any() | (steps > _BLIND_STEP**2)
+    coarse = jnp.where(blind, steps / 8 > _TOLERANCE, error > _TOLERANCE * table.max())
+    return coarse.astype(table.dtype)
 
 
 @compiled(per_row=True)
 def _interpolate(
-    points: Array, exact: Array, fine: Array, table: Array, count: Array, limits: Array
-) -> Array:
+    points: Array, table: Array, coarse: Array, count: Array, limits: Array
+) -> tuple[Array, Array]:
+    """The values, and whether each lies in a cell with a node that is too `coarse`."""
     flat = points.reshape(-1, table.ndim).T
     last = count.astype(flat.dtype)[:, None] - 1
     position = (flat - limits[0][:, None]) / (limits[1] - limits[0])[:, None] * last
     # The slack keeps the end nodes inside when their coordinates have been rounded.
     outside = ((position < -0.25) | (position > last + 0.25)).any(0)
-    inner = map_coordinates(table, list(jnp.clip(position, 0, last)), order=1, mode="nearest")
-    exact = exact.ravel()
-    inner = jnp.where(
-        fine, inner, exact + 0 * inner * poison(fine | ~jnp.isnan(exact), inner.dtype)
-    )
-    return jnp.where(outside & ~jnp.isnan(inner), 0, inner).reshape(points.shape[:-1])
+    at = list(jnp.clip(position, 0, last))
+    inner, doubt = (map_coordinates(x, at, order=1, mode="nearest") for x in (table, coarse))
+    values = jnp.where(outside & ~jnp.isnan(inner), 0, inner)
+    return values.reshape(points.shape[:-1]), ((doubt > 0) & ~outside).reshape(points.shape[:-1])

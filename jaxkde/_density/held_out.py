@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._arrays import is_traced
-from jaxkde._bandwidth import log_det
+from jaxkde._bandwidth import log_det, sections, to_factor
 from jaxkde._density.model import Model, Ready
 from jaxkde._density.pdf import log_mass_of_others
 from jaxkde._lanes import when
@@ -24,6 +24,9 @@ from jaxkde._sums.devices import compiled
 from jaxkde._sums.hashing import SKETCH_NOISE, label_rows, shared_weight
 from jaxkde._sums.interface import Rows
 from jaxkde._weights import mass_of_others
+
+# Rows within about this share of a bandwidth are taken as equal.
+_NEAR = 1 / 512
 
 
 class Groups(NamedTuple):
@@ -76,15 +79,25 @@ def log_held_out(
     return logs, equals - twins
 
 
+def _snapped(x: Array, model: Model) -> Array:
+    """The columns on a lattice so fine that the kernel cannot tell, but near copies coincide."""
+    x, bandwidth = stop_gradient((x, model.bandwidth))
+    width = sections(to_factor(bandwidth, model.d))[:, None]
+    step = jnp.ldexp(jnp.ones_like(width), jnp.frexp(_NEAR * width)[1] - 1)
+    return jnp.where(jnp.abs(x) < step / jnp.finfo(x.dtype).eps, jnp.round(x / step) * step, x)
+
+
 @compiled()
 def _has_ties(model: Model) -> Array:
-    rows = Rows.of(*clean(stop_gradient(model.sample)), model.sample.counts)
+    x, w, _ = clean(stop_gradient(model.sample), dtype=model.bandwidth.dtype)
+    rows = Rows.of(_snapped(x, model), w, None, model.sample.counts)
     return shared_weight(label_rows(rows.columns), rows.weights) > (1 + SKETCH_NOISE) * rows.own
 
 
 @compiled()
 def _groups(model: Model) -> Groups:
     x, w, _ = clean(model.sample, dtype=model.bandwidth.dtype)
+    x = _snapped(x, model)
     fixed = stop_gradient(Rows.of(x, w, None, model.sample.counts))
     values = tally(x, w, model.sample.counts)
     atoms = find_atoms(values)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import Numeric, is_traced, on_host, poison, to_device
+from jaxkde._arrays import Numeric, inspect, is_traced, on_host, poison, to_device
 from jaxkde._bandwidth import as_matrix, deviations, sections, to_factor
-from jaxkde._box import BoxLike, read_box
+from jaxkde._box import Box, BoxLike, read_box
 from jaxkde._density.extent import MARGIN, default_limits, default_size
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
@@ -36,7 +36,7 @@ def make_grid(
     model: Model, frame: Frame, size: int | Sequence[int] | None, limits: BoxLike
 ) -> Grid:
     frame.check_columns(size, "size")
-    shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, frame)
+    shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, model, frame)
     n, count = len(model.sample.rows), np.array(shape, np.int32)
     exact = model.d > MOST_DIMENSIONS or n * math.prod(shape) <= _FEW_PAIRS
     model = model.padded(math.prod(shape) if exact else _FAST_COST, sides)
@@ -65,16 +65,25 @@ def make_grid(
 
 def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float = MARGIN) -> np.ndarray:
     """The concrete limits that a grid would have, with a margin of `reach` deviations."""
-    (sides, is_open), count = read_limits(limits, frame), np.full(model.d, 2, np.int32)
+    (sides, is_open), count = read_limits(limits, model, frame), np.full(model.d, 2, np.int32)
     box, *_ = _place(
         model.padded(_FAST_COST), sides, count, frame.origin, float(reach), is_open=is_open
     )
     return np.asarray(box, float)
 
 
-def read_limits(limits: BoxLike, frame: Frame) -> tuple[Numeric, bool]:
+def read_limits(limits: BoxLike, model: Model, frame: Frame) -> tuple[Numeric, bool]:
     """(2, d) about the origin, with ±inf for a side that is left open; and whether any is."""
-    sides, given = read_box((None, None) if limits is None else limits, "limits", frame)
+
+    def holds_a_row(box: Box) -> bool:
+        sides = frame.relative(box.sides, frame.origin.dtype)
+        found = inspect(lambda xp, x, s: ((x >= s[:1]) & (x <= s[1:])).all(1).any(), rows, sides)
+        return found is None or bool(found)
+
+    rows = model.sample.rows
+    sides, given = read_box(
+        (None, None) if limits is None else limits, "limits", frame, holds_a_row
+    )
     if not is_traced(sides) and not np.isfinite(sides[given]).all():
         raise ValueError(f"limits must be finite, or None for the default, not {sides.tolist()}.")
     return frame.relative(sides, frame.origin.dtype), not given.all()

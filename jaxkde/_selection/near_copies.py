@@ -24,6 +24,9 @@ _ORDINARY = 2
 _FINE = 25
 # Groups of under this many rows are suspected from this fineness on, if kernels hold few rows.
 _SMALL_GROUP, _FINE_FOR_SMALL_GROUPS = 4, 3
+# Readings that are repeated do not agree to six digits of their spread, but the times of a burst of
+# events do. Such a group has a width of its own if it has this many rows.
+_BEYOND_FLOAT32, _BURST = 1e5, 7
 
 
 def deepest(problem: Problem, factor: Array) -> Array:
@@ -51,7 +54,7 @@ def may_resolve_groups(problem: Problem, factor: Array, sparse: Array | bool) ->
 def group_radius(problem: Problem, factor: Array) -> Array:
     """A factor that spans the groups of near copies that `factor` resolves; or 0, if it does not.
 
-    Groups of √n rows or more are clusters, each with a density of its own.
+    Groups of √n rows or more are clusters, each with a density of its own. So are bursts.
     """
     d, n, fineness = len(factor), problem.n, _fineness(problem, factor)
     # A few groups can give the factor any shape, so it is averaged with the data's own.
@@ -62,6 +65,8 @@ def group_radius(problem: Problem, factor: Array) -> Array:
     radius = jnp.minimum(2 + 2 * math.sqrt(d), _fineness(problem, factor)) * factor
     narrow, wide = n * nuggets(problem.sums, radius)
     isolated = (fineness > _FINE) & (wide < LEVEL * narrow) & (1 + wide < jnp.sqrt(n))
+    bursts = (fineness > _BEYOND_FLOAT32) & (1 + wide > _BURST) & (factor.dtype.itemsize > 4)
+    isolated &= ~bursts
     # The wider kernel counts more of each group, and between isolated ones it meets nothing else.
     spans = jnp.where(isolated, 2, 1 + narrow < _SMALL_GROUP)
     return jnp.where(narrow > 0, spans * radius, 0)

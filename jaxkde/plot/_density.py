@@ -50,12 +50,14 @@ def density(
         **style: For `Axes.plot` or `Axes.contour`.
     """
     centred, origin = _centred(kde)
+    if np.size(probs) == 0:
+        raise ValueError("probs must hold at least one probability, such as 0.95.")
     if len(origin) > 2:
         raise ValueError(
             f"density draws one or two columns, not {len(origin)}; "
             "use plot.corner, or take kde.marginal first."
         )
-    box, ax = _sides(read_limits(limits, kde._frame)[0]), current_axes(ax)
+    box, ax = _sides(read_limits(limits, kde._model, kde._frame)[0]), current_axes(ax)
     if len(origin) == 1:
         nodes, values = _mesh.curve(centred, box)
         axes = [nodes + origin]
@@ -89,7 +91,10 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
     import matplotlib.pyplot as plt
 
     origin = _centred(kde)[1]
-    d, limits = len(origin), read_limits(options.pop("limits", None), kde._frame)[0] + origin
+    d, limits = (
+        len(origin),
+        read_limits(options.pop("limits", None), kde._model, kde._frame)[0] + origin,
+    )
     if ax is None:
         size = (1 + 2 * d, 0.5 + 2 * d)
         ax = plt.subplots(d, d, sharex="col", figsize=size, layout="constrained", squeeze=False)[1]

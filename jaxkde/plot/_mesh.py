@@ -23,6 +23,7 @@ _STEP, _FEWEST_NODES, _MOST_NODES = {1: 0.25, 2: 0.5}, {1: 4096, 2: 256}, {1: 2*
 _PAIRS = 2**31  # Between those, as many nodes as make this many exact terms.
 # A grid's error is small only beside its peak, so it cannot draw a contour below this share of it.
 _DEEPEST = 1e-4
+_PEAK = 0.5  # A far cluster is shown if it has this share of the greatest density.
 _DRAWS, _REACH = 4096, 4
 
 
@@ -35,7 +36,7 @@ class Surface(NamedTuple):
 
 def curve(kde: KDE, limits: BoxLike) -> tuple[np.ndarray, np.ndarray]:
     """Nodes, and the density at each."""
-    box = place_limits(kde._model, kde._frame, limits)
+    box = _view(kde, limits, _REACH)
     if size := _regular_size(kde, box):
         grid = kde.grid(size, tuple(box))
         return np.asarray(grid.axes[0], float), np.asarray(grid.density)
@@ -53,7 +54,7 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     model = kde._model
     # A compact kernel can give a level of 0, whose contour is the edge of the support.
     lowest = log_levels.min(initial=np.inf, where=np.isfinite(log_levels))
-    box = place_limits(model, kde._frame, limits)
+    box = _view(kde, limits, _REACH)
     if size := _regular_size(kde, box):
         grid = kde.grid(size, tuple(box))
         values = np.asarray(grid.density)
@@ -66,12 +67,30 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     width, sd = widths(np.asarray(model.bandwidth, float), 2)
     log_peak = -math.log(2 * math.pi) - math.log(width[0]) - math.log(sd[1])
     reach = max(_REACH, math.sqrt(2 * max(log_peak - lowest, 0)))
-    box = place_limits(model, kde._frame, limits, reach)
+    box = _view(kde, limits, reach)
     axes = [_gathered(kde, k, box, reach, _budget(kde)) for k in range(2)]
     logs = np.asarray(kde.logpdf(np.stack(np.meshgrid(*axes, indexing="ij"), -1)), float)
     edge = min(lowest, logs.max() + math.log(_DEEPEST)) - 1
     logs = np.where(np.isfinite(logs), logs, edge - 1)
     return Surface(axes, logs, np.maximum(log_levels, edge), in_logs=True)
+
+
+def _view(kde: KDE, limits: BoxLike, reach: float) -> np.ndarray:
+    """A grid's limits. Those left to the default also take in any peak among the rows beyond."""
+    model, box = kde._model, place_limits(kde._model, kde._frame, limits, reach)
+    rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
+    x = rows[np.unique(draw_rows(len(rows), weights, _DRAWS // 4))]
+    if ((x >= box[0]) & (x <= box[1])).all():
+        return box
+    logs = np.asarray(kde.logpdf(x.reshape(-1, *kde._frame.event_shape)))
+    peaks = x[logs > logs.max() + math.log(_PEAK)].astype(float)
+    margin = reach * widths(np.asarray(model.bandwidth, float), model.d)[1]
+    wider = np.stack(
+        [np.fmin(box[0], peaks.min(0) - margin), np.fmax(box[1], peaks.max(0) + margin)]
+    )
+    if (bounds := model.sample.bounds) is not None:
+        wider = np.clip(wider, *jax.device_get((bounds.low, bounds.high)))
+    return np.where([[end is None for end in side] for side in limits], wider, box)
 
 
 def _regular_size(kde: KDE, box: np.ndarray) -> list[int] | None:
