@@ -237,13 +237,13 @@ def distribution(report: Report, size: Size) -> None:
 
 
 def padding(report: Report, size: Size) -> None:
-    """Eager calls, which are padded, at sizes just above a standard one; and the same under jit."""
-    n, many = size(2**15) + 1, size(2**20) + 1
-    kde, line = jaxkde.fit(normal(n, 2), 0.1), jaxkde.fit(normal(n // 8 + 1, 1)[:, 0], 0.1)
-    large, p = jaxkde.fit(normal(8 * many, 2), 0.1), np.linspace(0.1, 0.9, n // 8 + 1, dtype="f")
+    """Eager calls at sizes that are padded the most, and the same under jit, which is not."""
+    n, many = size(23_424), size(749_568)  # 4.9% under a standard size.
+    kde, line = jaxkde.fit(normal(n, 2), 0.1), jaxkde.fit(normal(n // 8, 1)[:, 0], 0.1)
+    large, p = jaxkde.fit(normal(8 * many, 2), 0.1), np.linspace(0.1, 0.9, n // 8, dtype="f")
     work = {
         "`pdf`": (jaxkde.KDE.pdf, kde, normal(n, 2, 1)),
-        "`pdf` at many points": (jaxkde.KDE.pdf, jaxkde.fit(normal(513, 2), 0.1), normal(many, 2)),
+        "`pdf` at many points": (jaxkde.KDE.pdf, jaxkde.fit(normal(488, 2), 0.1), normal(many, 2)),
         "`quantile`": (jaxkde.KDE.quantile, line, p),
         "`lscv`": (jaxkde.lscv, normal(n, 2), 0.1),
         "`grid`": (lambda kde: kde.grid().density, large),

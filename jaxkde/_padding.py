@@ -23,7 +23,7 @@ from jaxkde._arrays import Numeric, grown_copy, is_staged, is_traced, on_host, t
 from jaxkde._sample import Sample
 
 # Padding may add this much work to any call, or this share to a call of any size.
-_FREE, _SHARE = 2**23, 1 / 8
+_FREE, _SHARE = 2**23, 0.1
 # Where it is free, sizes go up in these steps and then by doubling. Rows start at the last.
 _SMALL_SIZES = (1, 16, 64, 256)
 # Points are taken in blocks of about this much work, and no fewer than fill a GPU's tile.

@@ -79,19 +79,26 @@ def log_held_out(
     return logs, equals - twins
 
 
-def _snapped(x: Array, model: Model) -> Array:
+def _snapped(x: Array, model: Model, near: Array | float = _NEAR) -> Array:
     """The columns on a lattice so fine that the kernel cannot tell, but near copies coincide."""
     x, bandwidth = stop_gradient((x, model.bandwidth))
     width = sections(to_factor(bandwidth, model.d))[:, None]
-    step = jnp.ldexp(jnp.ones_like(width), jnp.frexp(_NEAR * width)[1] - 1)
-    return jnp.where(jnp.abs(x) < step / jnp.finfo(x.dtype).eps, jnp.round(x / step) * step, x)
+    step = jnp.ldexp(jnp.ones_like(width), jnp.frexp(near * width)[1] - 1)
+    finer = (near > 0) & (jnp.abs(x) < step / jnp.finfo(x.dtype).eps)
+    return jnp.where(finer, jnp.round(x / step) * step, x)
 
 
 @compiled()
 def _has_ties(model: Model) -> Array:
     x, w, _ = clean(stop_gradient(model.sample), dtype=model.bandwidth.dtype)
-    rows = Rows.of(_snapped(x, model), w, None, model.sample.counts)
-    return shared_weight(label_rows(rows.columns), rows.weights) > (1 + SKETCH_NOISE) * rows.own
+    own = Rows.of(x, w, None, model.sample.counts).own
+
+    def excess(near: Array) -> Array:
+        return shared_weight(label_rows(_snapped(x, model, near)), w) - own
+
+    equal, close, wider = jax.lax.map(excess, jnp.array([0, _NEAR, 2 * _NEAR], w.dtype))
+    # Rows that are close by chance grow with the distance, at least twofold. Copies do not.
+    return (equal > SKETCH_NOISE * own) | ((close > SKETCH_NOISE * own) & (close > 0.75 * wider))
 
 
 @compiled()
