@@ -21,8 +21,10 @@ from jaxkde._sums.devices import compiled
 from jaxkde._sums.rows import extent
 from jaxkde._weights import draw_rows
 
-# This much blur, at the peak, puts an error of about 1% into the density.
-_MOST_BLUR = 1 / 32
+# This much blur puts an error of up to a few percent into the density there.
+_MOST_BLUR = 1 / 16
+# More blur is harmless where the density times the blur (up to 1) is under this share of the peak.
+_MOST_HARM = 1 / 32
 # Even with x64, a search takes values that differ by less than this share as equal.
 _FINEST = 2.0**-30
 _MOST_STRAYS, _DRAWS = 256, 4096
@@ -60,8 +62,10 @@ def check_clusters(sample: Sample, frame: Frame) -> None:
         values = np.ldexp(np.round(mantissa / precision) * precision, exponent)
         return np.array([(np.unique(x, return_counts=True)[1] ** 2).sum() for x in values.T])
 
-    merged = equal_pairs(float(np.finfo(dtype).eps) / _MOST_BLUR) - equal_pairs(_FINEST)
-    if (hit := merged > len(drawn) ** 2 / np.sqrt(n)).any():
+    finest = 2 * float(np.finfo(dtype).eps) / _MOST_BLUR
+    merged, wider = (equal_pairs(k * finest) - equal_pairs(_FINEST) for k in (1, 2))
+    # A cluster that is wider than that has twice the pairs at twice the distance.
+    if (hit := (merged > len(drawn) ** 2 / np.sqrt(n)) & (merged > 0.75 * wider)).any():
         names = frame.columns or range(len(hit))
         raise unresolved(dtype, f"the tight clusters in column {names[hit.argmax()]!r}")
 
@@ -75,9 +79,8 @@ def _is_resolved(sample: Sample, bandwidth: Array, least_width: Array) -> Array:
     width = sections(to_factor(bandwidth, len(x)))[:, None]
     far = jnp.finfo(x.dtype).eps * jnp.abs(x - jnp.clip(0, least, most)) > _MOST_BLUR * width
     inner = (x > least) & (x < most) & (present is None or present[None])
-    return (jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0).all() & (
-        width[:, 0] >= least_width
-    ).all()
+    majority = jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0
+    return (majority & (width[:, 0] >= least_width)).all()
 
 
 def _least_width(sample: Sample) -> np.ndarray:
@@ -92,7 +95,7 @@ def _least_width(sample: Sample) -> np.ndarray:
     rounding = float(np.finfo(dtype).eps) * np.abs(x[run:], dtype=float)
     span = (exact[run:] - exact[:-run]).astype(float)
     span = np.where(span > DUST * np.abs(x[run:]), span, np.inf)
-    dense = (span < np.inf) & (_MOST_BLUR * span <= span.min(0, initial=np.inf))
+    dense = (span < np.inf) & (_MOST_HARM * span <= span.min(0, initial=np.inf))
     return (np.where(dense, rounding, 0).max(0, initial=0) / _MOST_BLUR).astype(dtype)
 
 
@@ -122,9 +125,9 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
     values = given[rows].astype(np.result_type(widest(given, width), float))
     apart = (np.abs(values - values[first][cell]) > _MOST_BLUR * width).any(1)
     crowded = np.bincount(cell, apart) > 0
-    if (harm[crowded] > _MOST_BLUR).any() or (~crowded).sum() > len(x) - len(rows):
+    if (harm[crowded] > _MOST_HARM).any() or (~crowded).sum() > len(x) - len(rows):
         raise unresolved(dtype, f"rows such as {given[rows[first[harm.argmax()]]].tolist()}")
-    worst = np.argsort(-harm)[: min(_MOST_STRAYS, (harm > _MOST_BLUR).sum())]
+    worst = np.argsort(-harm)[: min(_MOST_STRAYS, (harm > _MOST_HARM).sum())]
     if len(worst) == 0:
         return None
     same = np.where(rounding[worst] > _MOST_BLUR * width, _MOST_BLUR * width, np.inf)

@@ -48,8 +48,7 @@ def read_counts(counts: Numeric, n: int, dtype: np.dtype) -> Numeric:
 def in_range(weights: Numeric, dtype: np.dtype) -> Weights:
     """The weights over the heaviest, in `dtype`."""
     if not isinstance(weights, np.ndarray):
-        with jax.ensure_compile_time_eval():
-            return _in_range(cast(weights, dtype))
+        return _in_range(cast(weights, dtype))
     weights = cast(weights, np.promote_types(weights.dtype, np.float64))
     with np.errstate(divide="ignore"):
         logs = np.log(weights) - np.log(weights.max())
