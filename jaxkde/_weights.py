@@ -92,7 +92,7 @@ def _scaled(w: Array) -> Array:
 def _in_range(w: Array) -> Weights:
     values = _scaled(w)
     faint = (w > 0) & (values < _FAINT)
-    # Only a faint weight's log is ever used. The others' derivatives could overflow.
+    # Only a faint weight's log needs a derivative. The others' could overflow.
     logs = jnp.log(jnp.where(faint, w, 1)) + jax.lax.stop_gradient(jnp.log(jnp.where(faint, 1, w)))
     values = jnp.where(faint, jnp.maximum(values, jnp.finfo(w.dtype).tiny), values)
     return Weights(values, logs - jax.lax.stop_gradient(logs.max()))

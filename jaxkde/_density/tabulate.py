@@ -63,7 +63,7 @@ def make_grid(
     return Grid(_axes(on_host(ends), shape), trim(values, shape), box, frame, spacing)
 
 
-def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float = MARGIN) -> np.ndarray:
+def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float) -> np.ndarray:
     """The concrete limits that a grid would have, with a margin of `reach` deviations."""
     (sides, is_open), count = read_limits(limits, model, frame), np.full(model.d, 2, np.int32)
     box, *_ = _place(

@@ -91,10 +91,8 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
     import matplotlib.pyplot as plt
 
     origin = _centred(kde)[1]
-    d, limits = (
-        len(origin),
-        read_limits(options.pop("limits", None), kde._model, kde._frame)[0] + origin,
-    )
+    d = len(origin)
+    limits = read_limits(options.pop("limits", None), kde._model, kde._frame)[0] + origin
     if ax is None:
         size = (1 + 2 * d, 0.5 + 2 * d)
         ax = plt.subplots(d, d, sharex="col", figsize=size, layout="constrained", squeeze=False)[1]

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxkde._bandwidth import widths
 from jaxkde._box import BoxLike
-from jaxkde._density.extent import default_size
+from jaxkde._density.extent import MARGIN, default_size
 from jaxkde._density.tabulate import place_limits
 from jaxkde._kde import KDE
 from jaxkde._weights import draw_rows
@@ -24,7 +24,7 @@ _PAIRS = 2**31  # Between those, as many nodes as make this many exact terms.
 # A grid's error is small only beside its peak, so it cannot draw a contour below this share of it.
 _DEEPEST = 1e-4
 _PEAK = 0.5  # A far cluster is shown if it has this share of the greatest density.
-_DRAWS, _REACH = 4096, 4
+_DRAWS = 4096
 
 
 class Surface(NamedTuple):
@@ -36,17 +36,17 @@ class Surface(NamedTuple):
 
 def curve(kde: KDE, limits: BoxLike) -> tuple[np.ndarray, np.ndarray]:
     """Nodes, and the density at each."""
-    box = _view(kde, limits, _REACH)
+    box = _view(kde, limits, MARGIN)
     if size := _regular_size(kde, box):
         grid = kde.grid(size, tuple(box))
         return np.asarray(grid.axes[0], float), np.asarray(grid.density)
-    nodes = _gathered(kde, 0, box, _REACH, _budget(kde))
+    nodes = _gathered(kde, 0, box, MARGIN, _budget(kde))
     return nodes, np.asarray(kde.pdf(nodes.reshape(-1, *kde._frame.event_shape)))
 
 
 def thinned(kde: KDE, nodes: np.ndarray, most: int) -> np.ndarray:
     """About so many nodes at most, for one column."""
-    return nodes if len(nodes) <= most else _gathered(kde, 0, nodes[[0, -1], None], _REACH, most)
+    return nodes if len(nodes) <= most else _gathered(kde, 0, nodes[[0, -1], None], MARGIN, most)
 
 
 def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
@@ -54,7 +54,7 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     model = kde._model
     # A compact kernel can give a level of 0, whose contour is the edge of the support.
     lowest = log_levels.min(initial=np.inf, where=np.isfinite(log_levels))
-    box = _view(kde, limits, _REACH)
+    box = _view(kde, limits, MARGIN)
     if size := _regular_size(kde, box):
         grid = kde.grid(size, tuple(box))
         values = np.asarray(grid.density)
@@ -66,7 +66,7 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     # A deep contour lies many bandwidths from the rows that it surrounds.
     width, sd = widths(np.asarray(model.bandwidth, float), 2)
     log_peak = -math.log(2 * math.pi) - math.log(width[0]) - math.log(sd[1])
-    reach = max(_REACH, math.sqrt(2 * max(log_peak - lowest, 0)))
+    reach = max(MARGIN, math.sqrt(2 * max(log_peak - lowest, 0)))
     box = _view(kde, limits, reach)
     axes = [_gathered(kde, k, box, reach, _budget(kde)) for k in range(2)]
     logs = np.asarray(kde.logpdf(np.stack(np.meshgrid(*axes, indexing="ij"), -1)), float)
@@ -119,8 +119,8 @@ def _gathered(kde: KDE, k: int, box: np.ndarray, reach: float, budget: int) -> n
     x = x[near][draw_rows(near.sum(), None if weights is None else weights[near], _DRAWS)]
 
     # Each row asks for the nodes of a fine lattice around it, and for a few further out.
-    step, outer = _STEP[d] * width, np.geomspace(_REACH, reach * 1.1, 4)
-    offsets = np.r_[np.linspace(-_REACH, _REACH, round(2 * _REACH / _STEP[d]) + 1), outer, -outer]
+    step, outer = _STEP[d] * width, np.geomspace(MARGIN, reach * 1.1, 4)
+    offsets = np.r_[np.linspace(-MARGIN, MARGIN, round(2 * MARGIN / _STEP[d]) + 1), outer, -outer]
     nodes, asked = np.unique(np.round((x[:, None] + offsets * sd) / step), return_counts=True)
     inside = (nodes * step > low) & (nodes * step < high)
     return np.union1d(even, step * nodes[inside][_most_wanted(asked[inside], budget - len(even))])
