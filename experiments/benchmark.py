@@ -19,7 +19,7 @@ import peers
 from timing import Call, Report, difference, in_new_process, once, race, seconds, width_difference
 
 import jaxkde
-from jaxkde._sums import spectrum
+from jaxkde._engines import spectrum
 
 Size = Callable[[int], int]  # The number of rows to use for a nominal size.
 

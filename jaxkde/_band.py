@@ -4,7 +4,7 @@ import dataclasses
 
 from jax import Array
 
-from jaxkde._pytrees import pytree
+from jaxkde._numerics.pytrees import pytree
 
 
 @pytree

@@ -9,29 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import (
-    ArrayLike,
-    Numeric,
-    cast,
-    inspect,
-    is_traced,
-    nan_where_missing,
-    numeric,
-    poison,
-    promote,
-    read_alpha,
-    to_device,
-)
 from jaxkde._band import Band
-from jaxkde._frame import Frame, points_as_given
-from jaxkde._labels import check_rows
-from jaxkde._padding import at_points, pad, pad_rows
-from jaxkde._pytrees import pytree
-from jaxkde._ranks import as_ranks, share_up_to, to_common_precision
-from jaxkde._sample import Sample, clean, is_sound, read_sample
-from jaxkde._sums.cross import Places, weighted_sum
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import SORT_COST, cumulative, keys_of, sort
+from jaxkde._inputs.arrays import ArrayLike, cast, inspect, numeric, promote, read_alpha, to_device
+from jaxkde._inputs.frame import Frame, points_as_given
+from jaxkde._inputs.labels import check_rows
+from jaxkde._inputs.padding import at_points, pad, pad_rows
+from jaxkde._inputs.ranks import as_ranks, share_up_to, to_common_precision
+from jaxkde._inputs.sample import Sample, clean, is_sound, read_sample
+from jaxkde._numerics.order import SORT_COST, cumulative, keys_of, sort
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import Numeric, is_traced, nan_where_missing, poison
+from jaxkde._pairs.cross import weighted_sum
+from jaxkde._pairs.points import Points
 
 
 @pytree
@@ -142,7 +132,7 @@ def _ecdf(points: Array, sample: Sample) -> Array:
     # Integer keys, because XLA would compare subnormal floats as 0.
     y, x = keys_of(columns), keys_of(sample.rows.T)
     if len(x) > 1:
-        below = weighted_sum(lambda a, b: _all_below(a, b).astype(w.dtype), Places(y), Places(x), w)
+        below = weighted_sum(lambda a, b: _all_below(a, b).astype(w.dtype), Points(y), Points(x), w)
     elif sample.weights is None:  # Counting in integers is exact at any n. Padding sorts last.
         ranks = jnp.searchsorted(jax.lax.sort(x[0]), y[0], side="right")
         below = ranks.astype(w.dtype) / jnp.asarray(sample.count, w.dtype)

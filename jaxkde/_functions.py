@@ -2,13 +2,13 @@
 
 from jax import Array
 
-from jaxkde._arrays import ArrayLike
-from jaxkde._box import BoxLike
 from jaxkde._density.pdf import leave_one_out
+from jaxkde._inputs.arrays import ArrayLike
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.padding import trim
+from jaxkde._inputs.sample import check_two_rows
 from jaxkde._kde import fit
 from jaxkde._kernels import Kernel
-from jaxkde._padding import trim
-from jaxkde._sample import check_two_rows
 
 
 def pdf(

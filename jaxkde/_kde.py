@@ -9,20 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxkde import _stored
-from jaxkde._arrays import (
-    ArrayLike,
-    Numeric,
-    holds_values,
-    read_alpha,
-    read_probabilities,
-    read_shape,
-    to_device,
-)
 from jaxkde._band import Band
-from jaxkde._bandwidth import deviations, rescale, to_factor
-from jaxkde._bounds import show_bounds
-from jaxkde._box import BoxLike
 from jaxkde._density import slices
 from jaxkde._density.band import confidence_band
 from jaxkde._density.cdf import probability, quantile
@@ -32,13 +19,20 @@ from jaxkde._density.levels import hdr_levels
 from jaxkde._density.model import Model, read_model, resolved
 from jaxkde._density.pdf import density
 from jaxkde._density.tabulate import make_grid
-from jaxkde._frame import Frame, check_single, read_points
+from jaxkde._inputs.arrays import ArrayLike, read_alpha, read_probabilities, read_shape, to_device
+from jaxkde._inputs.bandwidth import rescale
+from jaxkde._inputs.bounds import show_bounds
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.frame import Frame, check_single, read_points
+from jaxkde._inputs.padding import at_points, draws
+from jaxkde._inputs.sample import check_two_rows, read_sample
 from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
-from jaxkde._padding import at_points, draws
-from jaxkde._pytrees import pytree
-from jaxkde._sample import check_two_rows, read_sample
+from jaxkde._numerics.factors import deviations, to_factor
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import Numeric, holds_values
 from jaxkde._selection.result import Selection, findings, has_outcome, outcome, show_bandwidth
 from jaxkde._selection.select import Options, select
+from jaxkde._stored.density import unpack, upgrade
 
 # The work for each row and point, as a multiple of the density's. It sets how far to pad.
 _CDF_COST, _QUANTILE_COST, _BAND_COST = 4, 128, 128
@@ -195,11 +189,9 @@ class KDE:
             lines += findings(self.selection, frame.columns)
         return "\n  ".join(lines)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return _stored.pack(self.selection, self._model, self._frame)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__(*_stored.unpack(state))  # type: ignore[misc]
+        """Opens formats 1 and 2. Later ones go through `_stored.loader`."""
+        self.__init__(*unpack(upgrade(state)))  # type: ignore[misc]
 
     def _single(self) -> Model:
         check_single(self._frame)

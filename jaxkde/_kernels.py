@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import check_choice
+from jaxkde._inputs.arrays import check_choice
 
 # Where a Gaussian is cut off, in standard deviations: it is 3e-7 of its peak there.
 GAUSSIAN_REACH = 5.5
@@ -76,13 +76,8 @@ class Kernel:
         return ValueError(f"the {self.name} kernel does not support {operation}; use {instead}.")
 
 
-class _BuiltIn(Kernel):
-    def __reduce__(self) -> tuple[Callable[[str], Kernel], tuple[str]]:
-        return read_kernel, (self.name,)
-
-
 @dataclasses.dataclass(frozen=True)
-class _Gaussian(_BuiltIn):
+class _Gaussian(Kernel):
     def constants(self, d: int) -> Constants:
         peak = -d / 2 * math.log(2 * math.pi)
         return Constants(peak, 1.0, GAUSSIAN_REACH, peak - d / 2 * math.log(2))
@@ -98,7 +93,7 @@ class _Gaussian(_BuiltIn):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Polynomial(_BuiltIn):
+class _Polynomial(Kernel):
     """(1 − r²)^power: the shadow, in d dimensions, of a sphere in d + 2·power + 2."""
 
     power: int = 0
@@ -133,7 +128,7 @@ def _polynomial_profile(power: int, r2: Array) -> Array:
 
 
 GAUSSIAN = _Gaussian(_gaussian_profile, name="gaussian")
-_BY_NAME: dict[str, Kernel] = {"gaussian": GAUSSIAN} | {
+BY_NAME: dict[str, Kernel] = {"gaussian": GAUSSIAN} | {
     name: _Polynomial(functools.partial(_polynomial_profile, power), 1.0, name, power)
     for power, name in enumerate(["uniform", "epanechnikov", "biweight", "triweight"])
 }
@@ -142,8 +137,8 @@ _BY_NAME: dict[str, Kernel] = {"gaussian": GAUSSIAN} | {
 def read_kernel(kernel: str | Kernel) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
-    check_choice("kernel", kernel, _BY_NAME)
-    return _BY_NAME[kernel]
+    check_choice("kernel", kernel, BY_NAME)
+    return BY_NAME[kernel]
 
 
 @functools.lru_cache(maxsize=256)

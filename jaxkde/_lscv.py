@@ -3,18 +3,18 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import ArrayLike
-from jaxkde._box import BoxLike
 from jaxkde._density.model import Model, read_model, resolved
+from jaxkde._engines.choice import EXACT, Route, choose_route
+from jaxkde._engines.folded import Mirrored
+from jaxkde._engines.interface import Rows
+from jaxkde._inputs.arrays import ArrayLike
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.sample import check_two_rows, read_sample
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._sample import check_two_rows, read_sample
+from jaxkde._numerics.programs import compiled
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.reference import oversmoothed_ratio
 from jaxkde._summary.spread import robust_root
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.engines import engine, row_cost, uses_fft
-from jaxkde._sums.folded import Mirrored
-from jaxkde._sums.interface import Rows
 
 
 def lscv(
@@ -41,13 +41,13 @@ def lscv(
     check_two_rows(sample, "lscv")
     model, _ = resolved(read_model(sample, frame, bandwidth, GAUSSIAN), frame)
     model.check_images()
-    fft = uses_fft(method, *sample.rows.shape, bounded=sample.bounds is not None)
+    route = choose_route(method, *sample.rows.shape, bounded=sample.bounds is not None)
     if model.needs_images and method == "fft":
         raise ValueError(
             "method='fft' needs each bounded column to be uncorrelated with the rest in the "
             "bandwidth; pass a vector bandwidth, or use method='exact'."
         )
-    return _lscv(model.padded(row_cost(len(sample.rows), fft=fft)), fft=fft)
+    return _lscv(model.padded(route.row_cost(len(sample.rows))), route=route)
 
 
 def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -65,24 +65,24 @@ def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | Non
     sample, frame = read_sample(data, weights)
     check_two_rows(sample, "lscv_loss")
     model, _ = resolved(read_model(sample, frame, bandwidth, GAUSSIAN), frame)
-    return _lscv_loss(model.padded(row_cost(len(sample.rows), fft=False)))
+    return _lscv_loss(model.padded(EXACT.row_cost(len(sample.rows))))
 
 
-@compiled("fft")
-def _lscv(model: Model, *, fft: bool) -> Array:
-    x, w, bounds, factor, _ = model.ready(least_rows=2)
+@compiled("route")
+def _lscv(model: Model, *, route: Route) -> Array:
+    x, w, bounds, factor, _ = model.cleaned(least_rows=2)
     rows = Rows.of(x, w, bounds)
-    sums = Mirrored(x, w, bounds) if bounds and model.needs_images else engine(rows, fft=fft)
+    sums = Mirrored(x, w, bounds) if bounds and model.needs_images else route.engine(rows)
     return CrossValidation.of(rows).value(sums, factor)
 
 
 @compiled()
 def _lscv_loss(model: Model) -> Array:
-    x, w, _, factor, _ = model.ready(least_rows=2)
+    x, w, _, factor, _ = model.cleaned(least_rows=2)
     rows = Rows.of(x, w, None)
     sd = jnp.diag(robust_root(x, w, rows.own, full=False)[1])
     # A constant column has no scale of its own, and borrows one.
     sd = jnp.where(sd == 0, jnp.where(sd.max() == 0, 1, sd.max()), sd)
     criterion = CrossValidation.of(rows)
     wide = oversmoothed_ratio(1 / rows.own, model.d) * sd
-    return criterion.loss(criterion.scaled(engine(rows, fft=False), factor), wide)
+    return criterion.loss(criterion.scaled(EXACT.engine(rows), factor), wide)

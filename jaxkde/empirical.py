@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, Numeric, is_traced, numeric, poison, read_probabilities
-from jaxkde._frame import Frame
-from jaxkde._linalg import norm
-from jaxkde._padding import at_points, pad_rows
-from jaxkde._sample import Sample, clean, is_sound, read_sample
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import SORT_COST, cumulative, keys_of, sort
-from jaxkde._sums.rows import anchor
+from jaxkde._inputs.arrays import ArrayLike, numeric, read_probabilities
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.padding import at_points, pad_rows
+from jaxkde._inputs.sample import Sample, clean, is_sound, read_sample
+from jaxkde._numerics.linalg import norm
+from jaxkde._numerics.order import SORT_COST, cumulative, keys_of, sort
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import common_offset
+from jaxkde._numerics.tracing import Numeric, is_traced, poison
 
 __all__ = ["expectation", "mean", "median", "quantile", "variance"]
 
@@ -148,7 +149,7 @@ def _present_rows(sample: Sample) -> tuple[Array, Array]:
 def _moments(sample: Sample) -> tuple[Array, Array, Array]:
     """Each column's mean, variance, and standard deviation (which overflows later)."""
     x, w, _ = clean(sample, is_sound(sample, 1))
-    origin = anchor(x, w)
+    origin = common_offset(x, w)
     mean = ((x - origin) * w[None]).sum(1, keepdims=True)
     deviation = jnp.where((w == 0)[None], 0, x - origin - mean)
     sd = jax.lax.stop_gradient(jnp.nan_to_num(norm(deviation * jnp.sqrt(w)[None])))

@@ -6,7 +6,8 @@ import numpy as np
 from scipy import linalg
 
 import jaxkde
-from jaxkde._sample import read_sample
+from jaxkde._engines.choice import EXACT
+from jaxkde._inputs.sample import read_sample
 from jaxkde._selection.anchor import anchor
 from jaxkde._selection.descent import Method
 from jaxkde._selection.plan import Plan, Request
@@ -57,11 +58,10 @@ def anchor_of(data, weights=None):
     return root @ root.T
 
 
-@jax.jit
 def _anchor(sample):
     structure = Structure("full", sample.rows.shape[1])
-    plan = Plan("auto", False, Method(structure), True, 1.0, False)
-    return anchor(pose(Request(sample, None, None), None, plan, untie=True), structure)
+    plan = Plan("auto", EXACT, Method(structure), True, 1.0, False)
+    return anchor(pose(Request(sample, None, None), None, plan, untie=True), plan)
 
 
 def random_covariance(rng, d):

@@ -7,7 +7,7 @@ from helpers import REFERENCE, assert_derivatives, random_covariance, real_data
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkde
-from jaxkde._sums.exp import short_exp
+from jaxkde._numerics.exp import short_exp
 
 
 def tolerance(dtype):

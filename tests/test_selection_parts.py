@@ -6,11 +6,11 @@ import pytest
 from helpers import anchor_of, assert_same_bandwidth, random_covariance, widths
 from numpy.testing import assert_allclose
 
+from jaxkde._numerics.order import quantiles
 from jaxkde._selection.limits import widen
 from jaxkde._selection.structure import Structure
 from jaxkde._summary.tally import tally
 from jaxkde._summary.ties import find_atoms, find_rounding
-from jaxkde._sums.order import quantiles
 
 
 @pytest.mark.slow

@@ -1,53 +1,57 @@
 """A simultaneous confidence band, from the debiased estimate and a multiplier bootstrap."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import nan_where_missing, poison
 from jaxkde._band import Band
-from jaxkde._bandwidth import log_peak
+from jaxkde._columns.bounds import locate
 from jaxkde._density.model import Model
-from jaxkde._linalg import dot
-from jaxkde._sums import tiles
-from jaxkde._sums.cross import Places, weighted_sum
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.rows import anchor
-from jaxkde._sums.walls import locate
+from jaxkde._numerics import chunks
+from jaxkde._numerics.factors import log_peak
+from jaxkde._numerics.linalg import dot
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import common_offset
+from jaxkde._numerics.tracing import nan_where_missing, poison
+from jaxkde._pairs import tiles
+from jaxkde._pairs.cross import weighted_sum
+from jaxkde._pairs.points import Points
+from jaxkde._pairs.reduction import reduce_pairs
+from jaxkde._pairs.schedule import Sums
 
 _REPLICATES = 1024
 
 
 @compiled()
 def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Band:
-    x, w, _, factor, ok = model.ready(points)
+    x, w, _, factor, ok = model.cleaned(points)
     if points.size == 0:
         return Band(*[jnp.zeros(points.shape[:-1], w.dtype)] * 3)
-    y, centre = points.reshape(-1, model.d).T * poison(ok, w.dtype), anchor(x, w)
+    y, centre = points.reshape(-1, model.d).T * poison(ok, w.dtype), common_offset(x, w)
     usable = jnp.isfinite(y).all(0) | ~ok
     u, v = (locate(z, centre, factor, None)[0] for z in (x, jnp.where(usable[None], y, centre)))
 
-    def debiased(a: Array, b: Array) -> Array:
-        """The kernel of f̂ − ½ tr(H ∇²f̂), whose bias is of a smaller order than its noise."""
-        r2 = jnp.minimum(tiles.squared_distance(a, b), 1e4)
-        return jnp.exp(-r2 / 2) * (1 + (model.d - r2) / 2)
-
-    estimate = weighted_sum(debiased, Places(v), Places(u), w)
+    debiased = functools.partial(_debiased, model.d)
+    estimate = weighted_sum(debiased, Points(v), Points(u), w)
     # The signs of c observations add up to about √c of one.
     noise = w if (c := model.sample.counts) is None else w / jnp.sqrt(jnp.maximum(c, 1))
-    rows = tiles.split((u, noise, jnp.arange(len(w))), -(-len(w) // 1024))
+    rows = u, noise, jnp.arange(len(w))
+    # The key passes through the reduction as plain numbers.
+    words, kind = jax.random.key_data(key), jax.random.key_impl(key)
+
+    def deviations(a: tuple[Array, ...], b: tuple[Array, ...], words: Array) -> Sums:
+        (u, w, number), (v, mean) = a, b
+        signs = _signs(jax.random.wrap_key_data(words, impl=kind), number, w.dtype)
+        return Sums(to_b=dot(signs.T, w[:, None] * (debiased(u, v) - mean[None])))
 
     def largest_deviation(block: tuple[Array, Array, Array]) -> Array:
-        v, mean, usable = block
+        each = reduce_pairs(deviations, rows, block[:2], words, depth=4).to_b
+        return jnp.where(block[2][None], jnp.abs(each), 0).max(1)
 
-        def deviation(tile: tuple[Array, Array, Array]) -> Array:
-            u, w, number = tile
-            return dot(_signs(key, number, w.dtype).T, w[:, None] * (debiased(u, v) - mean[None]))
-
-        return jnp.where(usable[None], jnp.abs(tiles.total(deviation, rows)), 0).max(1)
-
-    blocks = tiles.split((v, estimate, usable), -(-len(estimate) // 1024))
-    largest = tiles.each(largest_deviation, blocks).max(0)
+    blocks = chunks.split((v, estimate, usable), -(-len(estimate) // 1024))
+    largest = chunks.each(largest_deviation, blocks).max(0)
     alpha = alpha * poison((alpha > 0) & (alpha < 1), w.dtype)
     peak = jnp.exp(log_peak(factor))
     margin = peak * jnp.quantile(largest, 1 - alpha) * poison(~jnp.isnan(alpha), w.dtype)
@@ -55,6 +59,12 @@ def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Ba
         points.shape[:-1]
     )
     return Band(estimate, estimate - margin, estimate + margin)
+
+
+def _debiased(d: int, a: Array, b: Array) -> Array:
+    """The kernel of f̂ − ½ tr(H ∇²f̂), whose bias is of a smaller order than its noise."""
+    r2 = jnp.minimum(tiles.squared_distance(a, b), 1e4)
+    return jnp.exp(-r2 / 2) * (1 + (d - r2) / 2)
 
 
 def _signs(key: Array, number: Array, dtype: jnp.dtype) -> Array:

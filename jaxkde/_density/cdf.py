@@ -7,32 +7,33 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import nan_where_missing, poison
-from jaxkde._bandwidth import deviations
-from jaxkde._bounds import Image, image_counts, over_images
-from jaxkde._density.model import Model, Ready
+from jaxkde._columns.bounds import Image, image_counts, over_images
+from jaxkde._density.model import Cleaned, Model
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._linalg import divide
-from jaxkde._sums import tiles
-from jaxkde._sums.cross import Places, weighted_sum
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import least_float
-from jaxkde._sums.rows import anchor, extent
+from jaxkde._numerics.factors import FAR, deviations
+from jaxkde._numerics.linalg import divide
+from jaxkde._numerics.order import least_float
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import common_offset, extent
+from jaxkde._numerics.tracing import nan_where_missing, poison
+from jaxkde._pairs import tiles
+from jaxkde._pairs.cross import weighted_sum
+from jaxkde._pairs.points import Points
 
 
 @compiled("upper", per_row=True)
 def probability(points: Array, model: Model, *, upper: bool) -> Array:
     """P(X ≤ x), or P(X > x) if `upper`, at points of shape (..., 1)."""
-    ready = model.ready(points)
+    cleaned = model.cleaned(points)
     if points.size == 0:
-        return jnp.zeros(points.shape[:-1], ready.x.dtype)
-    y = points.reshape(1, -1) * poison(ready.ok, ready.x.dtype)
-    low, high = _support(model, ready)
+        return jnp.zeros(points.shape[:-1], cleaned.x.dtype)
+    y = points.reshape(1, -1) * poison(cleaned.ok, cleaned.x.dtype)
+    low, high = _support(model, cleaned)
     below, above = y[0] <= low, y[0] >= high
     inner = jnp.where(
-        below | above | (jnp.isnan(y[0]) & ready.ok), anchor(ready.x, ready.w)[0], y[0]
+        below | above | (jnp.isnan(y[0]) & cleaned.ok), common_offset(cleaned.x, cleaned.w)[0], y[0]
     )
-    value = _mass(inner, jnp.full(len(inner), upper), model, ready)
+    value = _mass(inner, jnp.full(len(inner), upper), model, cleaned)
     value = jnp.where(below | above, below if upper else above, jnp.where(value > 1, 1, value))
     return (value + nan_where_missing(y)).reshape(points.shape[:-1])
 
@@ -40,23 +41,23 @@ def probability(points: Array, model: Model, *, upper: bool) -> Array:
 @compiled()
 def quantile(p: Array, model: Model) -> Array:
     """The least x with P(X ≤ x) ≥ p, relative to the origin."""
-    ready = model.ready(p)
-    dtype = ready.x.dtype
+    cleaned = model.cleaned(p)
+    dtype = cleaned.x.dtype
     if p.size == 0:
         return jnp.zeros(p.shape, dtype)
     valid = ((p >= 0) & (p <= 1)).ravel()
-    level = p.ravel() * poison(valid & ready.ok, dtype)
-    low, high = _support(model, ready)
+    level = p.ravel() * poison(valid & cleaned.ok, dtype)
+    low, high = _support(model, cleaned)
     end = (level == 0) | (level == 1)
     inner = jnp.where(end | ~valid, 0.5, level)
     upper = inner > 0.5  # 1 − p is exact there, and the upper tail keeps its digits.
 
-    def excess(x: Array, ready: Ready = ready, inner: Array = inner) -> Array:
-        mass = _mass(x, upper, model, ready)
+    def excess(x: Array, cleaned: Cleaned = cleaned, inner: Array = inner) -> Array:
+        mass = _mass(x, upper, model, cleaned)
         return jnp.where(upper, (1 - inner) - mass, mass - inner)
 
     def solve(_: object, start: Array) -> Array:
-        fixed, (least, most) = stop_gradient(((ready, inner), (low, high)))
+        fixed, (least, most) = stop_gradient(((cleaned, inner), (low, high)))
         root = least_float(lambda x: ~(excess(jnp.clip(x, least, most), *fixed) < 0), start)
         return jnp.clip(root, least, most)
 
@@ -69,32 +70,32 @@ def quantile(p: Array, model: Model) -> Array:
     return (x + nan_where_missing(level[None])).reshape(p.shape)
 
 
-def _support(model: Model, ready: Ready) -> tuple[Array, Array]:
-    reach = jnp.inf if model.kernel == GAUSSIAN else model.reach(ready.factor)
-    least, most = extent(ready.x, ready.w)
+def _support(model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
+    reach = jnp.inf if model.kernel == GAUSSIAN else model.reach(cleaned.factor)
+    least, most = extent(cleaned.x, cleaned.w)
     low, high = least - reach, most + reach
-    if ready.bounds is not None:
-        low, high = jnp.maximum(low, ready.bounds.low), jnp.minimum(high, ready.bounds.high)
+    if cleaned.bounds is not None:
+        low, high = jnp.maximum(low, cleaned.bounds.low), jnp.minimum(high, cleaned.bounds.high)
     return low[0], high[0]
 
 
-def _mass(y: Array, upper: Array, model: Model, ready: Ready) -> Array:
+def _mass(y: Array, upper: Array, model: Model, cleaned: Cleaned) -> Array:
     """The mass below each y, or above it where `upper`. Each y lies within any bounds."""
-    x, w, bounds, factor, _ = ready
-    centre, h, tail = anchor(x, w)[0], deviations(factor), model.kernel.tail
+    x, w, bounds, factor, _ = cleaned
+    centre, h, tail = common_offset(x, w)[0], deviations(factor), model.kernel.tail
     side = jnp.where(upper, 1, -1).astype(y.dtype)
 
     def standard(x: Array) -> Array:
-        far = jnp.abs(x - centre) > tiles.FAR * h
-        return jnp.where(far, jnp.sign(x) * tiles.FAR, divide(jnp.where(far, 0, x - centre), h))
+        far = jnp.abs(x - centre) > FAR * h
+        return jnp.where(far, jnp.sign(x) * FAR, divide(jnp.where(far, 0, x - centre), h))
 
-    rows = Places(standard(x[0])[None])
+    rows = Points(standard(x[0])[None])
     if bounds is None:
 
         def beyond(a: Array, b: Array) -> Array:
             return tail(-tiles.difference(a[0], b[0]) * b[1][None])
 
-        return weighted_sum(beyond, Places(jnp.stack([standard(y), side])), rows, w)
+        return weighted_sum(beyond, Points(jnp.stack([standard(y), side])), rows, w)
 
     def between(a: Array, b: Array) -> Array:
         # Measured in whichever tail holds the interval, where nothing cancels.
@@ -105,7 +106,7 @@ def _mass(y: Array, upper: Array, model: Model, ready: Ready) -> Array:
     def of_image(image: Image) -> Array:
         near, far = image(jnp.stack([y, jnp.where(upper, bounds.high, bounds.low)]))
         at = jnp.stack([standard(near), standard(far), side * image.sign[0]])
-        return weighted_sum(between, Places(at), rows, w)
+        return weighted_sum(between, Points(at), rows, w)
 
     # One image further than the density needs keeps the far tail's relative accuracy.
     return over_images(of_image, bounds, image_counts(bounds, 1.5 * model.reach(factor)))

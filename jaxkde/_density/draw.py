@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bounds import fold
+from jaxkde._columns.bounds import fold
 from jaxkde._density.model import Model
-from jaxkde._linalg import dot
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.order import cumulative
+from jaxkde._numerics.linalg import dot
+from jaxkde._numerics.order import cumulative
+from jaxkde._numerics.programs import compiled
 
 
 @compiled("count")
 def draw(key: Array, model: Model, *, count: int) -> Array:
     """Draws of shape (count, d), relative to the origin. Asking for more only adds to them."""
-    x, w, bounds, factor, _ = model.ready()
+    x, w, bounds, factor, _ = model.cleaned()
     row_key, noise_key = jax.random.split(key)
     if model.sample.weights is None:
         row = jax.random.randint(row_key, (count,), 0, model.sample.count)

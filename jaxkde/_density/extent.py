@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import deviations, sections, to_factor
 from jaxkde._density.model import Model
+from jaxkde._inputs.sample import Sample, clean
+from jaxkde._inputs.weights import over_heaviest
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._sample import Sample, clean
-from jaxkde._sums import devices
-from jaxkde._sums.hashing import scramble
-from jaxkde._sums.order import cumulative, quantiles
-from jaxkde._sums.rows import extent
-from jaxkde._weights import over_heaviest
+from jaxkde._numerics import devices
+from jaxkde._numerics.factors import deviations, sections, to_factor
+from jaxkde._numerics.hashing import scramble
+from jaxkde._numerics.order import cumulative, quantiles
+from jaxkde._numerics.rows import extent
 
 # The bulk lies between these quantiles, which move inward to keep clear of one row in a small
 # sample. A fence stands this share of their range beyond them.
@@ -81,7 +81,7 @@ def _effective_size(sample: Sample) -> Array:
 
 
 def _draws(sample: Sample) -> tuple[Array, Array]:
-    """Columns and weights that stand in for the sample, as `_weights.draw_rows` would pick them."""
+    """Columns and weights that stand in for the sample, as `weights.draw_rows` would pick them."""
     dtype = sample.rows.dtype
     if len(sample.rows) <= _DRAWS or devices.count() > 1:  # Picking sharded rows would gather them.
         return clean(sample)[:2]

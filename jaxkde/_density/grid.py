@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +9,13 @@ from jax import Array
 from jax.lax import stop_gradient
 from jax.scipy.ndimage import map_coordinates
 
-from jaxkde._arrays import ArrayLike, inspect, is_traced, poison, to_device
-from jaxkde._frame import Frame, points_as_given, read_points
-from jaxkde._lanes import when
-from jaxkde._padding import at_points, pad, standard_shape
-from jaxkde._pytrees import pytree
-from jaxkde._sums.devices import compiled
+from jaxkde._inputs.arrays import ArrayLike, inspect, to_device
+from jaxkde._inputs.frame import Frame, points_as_given, read_points
+from jaxkde._inputs.padding import at_points, pad, standard_shape
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import is_traced, poison
 
 # The largest error of interpolation that is allowed, as a share of the peak.
 _TOLERANCE = 0.02
@@ -68,14 +68,11 @@ class Grid:
                 "use kde.pdf, or a grid with more nodes or narrower limits."
             )
         if is_traced((values, coarse)):
-            return jnp.where(coarse, when(needed, lambda: pdf(points), values), values)
+            return jnp.where(coarse, cond_any(needed, lambda: pdf(points), values), values)
         where, result = np.asarray(coarse), np.array(values)
         chosen = np.asarray(points_as_given(points, self._frame))[where]
         result[where] = pdf(chosen.reshape(-1, *self._frame.event_shape))
         return to_device(result)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pdf": None}
 
 
 @compiled()

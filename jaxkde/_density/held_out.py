@@ -11,19 +11,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import is_traced
-from jaxkde._bandwidth import log_det, sections, to_factor
-from jaxkde._density.model import Model, Ready
+from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_mass_of_others
-from jaxkde._lanes import when
-from jaxkde._sample import clean
+from jaxkde._engines.interface import Rows
+from jaxkde._inputs.sample import clean
+from jaxkde._inputs.weights import mass_of_others
+from jaxkde._numerics.factors import log_det, sections, to_factor
+from jaxkde._numerics.hashing import SKETCH_NOISE, label_rows, shared_weight
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import is_traced
 from jaxkde._summary.spread import robust_root
 from jaxkde._summary.tally import tally
 from jaxkde._summary.ties import find_atoms, find_rounding, on_atoms
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.hashing import SKETCH_NOISE, label_rows, shared_weight
-from jaxkde._sums.interface import Rows
-from jaxkde._weights import mass_of_others
 
 # Rows within about this share of a bandwidth are taken as equal.
 _NEAR = 1 / 512
@@ -45,26 +45,26 @@ def find_groups(model: Model) -> Groups | None:
         return _groups(model) if tied else None
     w = clean(model.sample, dtype=model.bandwidth.dtype)[1]
     single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w < 0, jnp.array(-jnp.inf, w.dtype))
-    return when(tied, lambda: _groups(model), single)
+    return cond_any(tied, lambda: _groups(model), single)
 
 
-def log_own_height(model: Model, ready: Ready) -> Array:
+def log_own_height(model: Model, cleaned: Cleaned) -> Array:
     """log K_H(0)."""
-    profile = model.kernel.height(jnp.zeros_like(ready.w[0]), model.d)
-    return jnp.log(profile) + model.kernel.constants(model.d).log_height - log_det(ready.factor)
+    profile = model.kernel.height(jnp.zeros_like(cleaned.w[0]), model.d)
+    return jnp.log(profile) + model.kernel.constants(model.d).log_height - log_det(cleaned.factor)
 
 
 def log_held_out(
-    log_others: Array, chosen: Array | slice, groups: Groups | None, model: Model, ready: Ready
+    log_others: Array, chosen: Array | slice, groups: Groups | None, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
     """At the `chosen` rows: the log density, and the weight of the copies that were left out.
 
     `log_others` is the log of the sum of wⱼ K_H over the rows in other groups.
     """
-    w, others = ready.w[chosen], mass_of_others(ready.w)[chosen]
+    w, others = cleaned.w[chosen], mass_of_others(cleaned.w)[chosen]
     if groups is None:
-        return log_others - log_mass_of_others(model, ready)[chosen], jnp.zeros_like(w)
-    counts, height = model.sample.counts, log_own_height(model, ready)
+        return log_others - log_mass_of_others(model, cleaned)[chosen], jnp.zeros_like(w)
+    counts, height = model.sample.counts, log_own_height(model, cleaned)
     weight = groups.weight[chosen]
     equals = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
     # A rounded value gathers a cell's mass, and so gives this share of the density at it.

@@ -5,19 +5,20 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import inspect, is_traced, nan_where_missing, poison
 from jaxkde._density.extent import default_limits
 from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
-from jaxkde._density.model import Model, Ready
+from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_from_others
 from jaxkde._density.tabulate import task_for
-from jaxkde._lanes import when
-from jaxkde._padding import at_points
-from jaxkde._sums import nodes
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.hashing import label_rows
-from jaxkde._sums.order import cumulative, quantiles
-from jaxkde._sums.spectrum import MOST_DIMENSIONS
+from jaxkde._engines.spectrum import MOST_DIMENSIONS
+from jaxkde._inputs.arrays import inspect
+from jaxkde._inputs.padding import at_points
+from jaxkde._lattice import nodes
+from jaxkde._numerics.hashing import label_rows
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.order import cumulative, quantiles
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import is_traced, nan_where_missing, poison
 
 # The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14
@@ -39,7 +40,7 @@ def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
             logs = _exactly(probs, model, groups)
         else:
             logs, pending = _by_fft(probs, model, groups)
-            logs = when(pending, lambda: _exactly(probs, model, groups), logs)
+            logs = cond_any(pending, lambda: _exactly(probs, model, groups), logs)
         return logs if log else _in_range(logs)
 
     cost = _QUANTILE_COST * len(model.sample.rows)
@@ -65,18 +66,18 @@ def _exponentials(logs: Array) -> tuple[Array, Array]:
 
 @compiled()
 def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
-    ready = model.ready(least_rows=2)
+    cleaned = model.cleaned(least_rows=2)
     chosen: Array | slice = slice(None)
-    w = ready.w
+    w = cleaned.w
     if len(w) > _MOST_ROWS:
         # Rows at even steps of the cumulative weight stand in for them all. They are taken in the
         # order of their hashes, which no pattern in the user's order can follow.
-        order = jnp.argsort(label_rows(ready.x))
+        order = jnp.argsort(label_rows(cleaned.x))
         steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
         chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
         w = jnp.full_like(steps, 1 / _MOST_ROWS)
-    logs, copies = _at_rows(chosen, groups, model, ready)
-    return _finished(probs, _quantiles(probs, logs, copies, w), ready)
+    logs, copies = _at_rows(chosen, groups, model, cleaned)
+    return _finished(probs, _quantiles(probs, logs, copies, w), cleaned)
 
 
 @compiled()
@@ -85,9 +86,9 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
 
     The lattice only finds the row at each level. The density there is then summed exactly.
     """
-    ready = model.ready(least_rows=2)
+    cleaned = model.cleaned(least_rows=2)
     size = (_LATTICES[model.d],) * model.d
-    fixed, (x, w, *_) = stop_gradient((model, ready))
+    fixed, (x, w, *_) = stop_gradient((model, cleaned))
     task = task_for(fixed, default_limits(model), np.array(size, np.int32), size)
     layout = nodes.lay_out(task, x.T, w)
     inside = ((x >= task.low[:, None]) & (x <= task.high[:, None])).all(0)
@@ -97,26 +98,26 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
 
     def rough_logs() -> tuple[Array, Array]:
         sums = nodes.convolve(task, x.T, w, layout, jnp.where(inside[None], x, task.low[:, None]))
-        own = (w if groups is None else groups.weight) * jnp.exp(log_own_height(model, ready))
+        own = (w if groups is None else groups.weight) * jnp.exp(log_own_height(model, cleaned))
         logs = jnp.where(inside & (sums > own), jnp.log(sums - own), -jnp.inf)
-        return log_held_out(logs, slice(None), groups, model, ready)
+        return log_held_out(logs, slice(None), groups, model, cleaned)
 
     def levels() -> tuple[Array, Array]:
         logs, copies = stop_gradient(rough_logs())
         rough = _quantiles(probs, logs, copies, w)
         chosen = ((logs[None] == rough[:, None]) & (w > 0)[None]).argmax(1)
-        exact = _at_rows(chosen, groups, model, ready)[0]
-        return _finished(probs, exact, ready), ~(jnp.abs(exact - rough) < _AGREEMENT).all()
+        exact = _at_rows(chosen, groups, model, cleaned)[0]
+        return _finished(probs, exact, cleaned), ~(jnp.abs(exact - rough) < _AGREEMENT).all()
 
-    return when(usable, levels, (jnp.zeros(probs.shape, w.dtype), jnp.array(True)))
+    return cond_any(usable, levels, (jnp.zeros(probs.shape, w.dtype), jnp.array(True)))
 
 
 def _at_rows(
-    chosen: Array | slice, groups: Groups | None, model: Model, ready: Ready
+    chosen: Array | slice, groups: Groups | None, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
-    labels = jnp.arange(len(ready.w)) if groups is None else groups.labels
-    others = log_from_others(ready.x[:, chosen], (labels[chosen], labels), model, ready)
-    return log_held_out(others, chosen, groups, model, ready)
+    labels = jnp.arange(len(cleaned.w)) if groups is None else groups.labels
+    others = log_from_others(cleaned.x[:, chosen], (labels[chosen], labels), model, cleaned)
+    return log_held_out(others, chosen, groups, model, cleaned)
 
 
 def _quantiles(probs: Array, logs: Array, copies: Array, w: Array) -> Array:
@@ -129,8 +130,8 @@ def _quantiles(probs: Array, logs: Array, copies: Array, w: Array) -> Array:
     return jnp.where(levels == least, -jnp.inf, levels)
 
 
-def _finished(probs: Array, levels: Array, ready: Ready) -> Array:
-    flat = (probs * poison(ready.ok & (probs >= 0) & (probs <= 1), levels.dtype)).ravel()
+def _finished(probs: Array, levels: Array, cleaned: Cleaned) -> Array:
+    flat = (probs * poison(cleaned.ok & (probs >= 0) & (probs <= 1), levels.dtype)).ravel()
     # Where the density is flat, or on an atom, rounding must not decide what is inside.
     rounding = jnp.finfo(levels.dtype).eps * (16 + 2 * jnp.abs(stop_gradient(levels)))
     levels = jnp.where(flat == 1, -jnp.inf, levels - rounding)

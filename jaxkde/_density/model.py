@@ -7,22 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, Numeric, is_traced, poison
-from jaxkde._bandwidth import deviations, is_separable, is_valid, read_bandwidth, to_factor
-from jaxkde._bounds import Bounds, image_counts, too_many
-from jaxkde._frame import Frame
+from jaxkde._columns.bounds import Bounds, image_counts, too_many
+from jaxkde._inputs.arrays import ArrayLike
+from jaxkde._inputs.bandwidth import is_separable, read_bandwidth
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.padding import pad_rows
+from jaxkde._inputs.precision import check_precision
+from jaxkde._inputs.sample import Sample, clean, is_sound
 from jaxkde._kernels import GAUSSIAN, Kernel
-from jaxkde._lanes import MOST_TURNS
-from jaxkde._padding import pad_rows
-from jaxkde._precision import check_precision
-from jaxkde._pytrees import pytree
-from jaxkde._sample import Sample, clean, is_sound
+from jaxkde._numerics.factors import deviations, is_valid, to_factor
+from jaxkde._numerics.lanes import MOST_TURNS
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import Numeric, is_traced, poison
 
 # Checking and whitening a row costs about as much as this many pairs.
 _ROW_COST = 32
 
 
-class Ready(NamedTuple):
+class Cleaned(NamedTuple):
     """Checked arrays of one dtype. One bad input has turned them all to NaN."""
 
     x: Array  # (d, n)
@@ -52,7 +54,7 @@ class Model:
 
     @property
     def pair_cost(self) -> float:
-        """The work of one term of a sum, in the units of `_padding`."""
+        """The work of one term of a sum, in the units of `padding`."""
         return (self.d + 8) / 10 * (1 + 2 * len(self.sample.bounded))
 
     def padded(self, terms: float, others: Any = None) -> "Model":
@@ -64,11 +66,11 @@ class Model:
     def is_ok(self, least_rows: int = 1) -> Array:
         return is_sound(self.sample, least_rows) & is_valid(self.bandwidth)
 
-    def ready(self, like: Array | None = None, least_rows: int = 1) -> Ready:
+    def cleaned(self, like: Array | None = None, least_rows: int = 1) -> Cleaned:
         dtype = jnp.result_type(self.bandwidth, self.bandwidth if like is None else like)
         ok = self.is_ok(least_rows)
         factor = to_factor(self.bandwidth * poison(ok, dtype), self.d)
-        return Ready(*clean(self.sample, ok, dtype), factor, ok)
+        return Cleaned(*clean(self.sample, ok, dtype), factor, ok)
 
     def reach(self, factor: Array) -> Array:
         """How far a kernel extends along each axis."""

@@ -1,5 +1,6 @@
 """The density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), folded at any bounds."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import nan_where_missing, poison
-from jaxkde._bandwidth import log_det, whiten
-from jaxkde._bounds import image_counts, over_images
-from jaxkde._density.model import Model, Ready
+from jaxkde._columns.bounds import image_counts, locate, over_images
+from jaxkde._density.model import Cleaned, Model
+from jaxkde._inputs.weights import mass_of_others, over_heaviest
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._sums import tiles
-from jaxkde._sums.cross import Places, gaussian_sum, log_gaussian_sum, weighted_sum
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.rows import anchor
-from jaxkde._sums.walls import locate
-from jaxkde._weights import mass_of_others, over_heaviest
+from jaxkde._numerics.factors import FAR, log_det, whiten
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import common_offset
+from jaxkde._numerics.tracing import nan_where_missing, poison
+from jaxkde._pairs.cross import radial_sum
+from jaxkde._pairs.gaussian import gaussian_sum, log_gaussian_sum
+from jaxkde._pairs.points import Points
 
 # Under this, a weight that is divided by their sum has lost its digits, and is taken from its log.
 _LEAST_WEIGHT = {4: 1e-35, 8: 1e-300}
@@ -26,17 +27,17 @@ _LEAST_WEIGHT = {4: 1e-35, 8: 1e-300}
 @compiled("log", per_row=True)
 def density(points: Array, model: Model, *, log: bool) -> Array:
     """f̂ or log f̂ at points of shape (..., d)."""
-    ready = model.ready(points)
+    cleaned = model.cleaned(points)
     if points.size == 0:
-        return jnp.zeros(points.shape[:-1], ready.x.dtype)
-    y = points.reshape(-1, model.d).T * poison(ready.ok, ready.x.dtype)
+        return jnp.zeros(points.shape[:-1], cleaned.x.dtype)
+    y = points.reshape(-1, model.d).T * poison(cleaned.ok, cleaned.x.dtype)
     # Unusable points are moved among the rows, so that they cannot reach any other gradient.
-    centre = anchor(ready.x, ready.w)
-    usable = (jnp.abs(whiten(ready.factor, y - centre)) < tiles.FAR / model.d).all(0)
-    if ready.bounds is not None:
-        usable &= ready.bounds.contain(y)
-    usable |= ~ready.ok
-    value = _sum_at(jnp.where(usable[None], y, centre), None, model, ready, log=log)
+    centre = common_offset(cleaned.x, cleaned.w)
+    usable = (jnp.abs(whiten(cleaned.factor, y - centre)) < FAR / model.d).all(0)
+    if cleaned.bounds is not None:
+        usable &= cleaned.bounds.contain(y)
+    usable |= ~cleaned.ok
+    value = _sum_at(jnp.where(usable[None], y, centre), None, model, cleaned, log=log)
     value = jnp.where(usable, value, -jnp.inf if log else 0)
     return (value + nan_where_missing(y)).reshape(points.shape[:-1])
 
@@ -44,32 +45,32 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
 @compiled(per_row=True)
 def leave_one_out(model: Model) -> Array:
     """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), and 0 for an absent row."""
-    ready = model.ready(least_rows=2)
-    logs, present = log_without_own(model, ready), model.sample.present
-    return logs if present is None else jnp.where(present | ~ready.ok, logs, 0)
+    cleaned = model.cleaned(least_rows=2)
+    logs, present = log_without_own(model, cleaned), model.sample.present
+    return logs if present is None else jnp.where(present | ~cleaned.ok, logs, 0)
 
 
-def log_without_own(model: Model, ready: Ready) -> Array:
+def log_without_own(model: Model, cleaned: Cleaned) -> Array:
     """The leave-one-out log density at each row."""
-    numbers = jnp.arange(len(ready.w))
-    log_sum = log_from_others(ready.x, (numbers, numbers), model, ready)
-    return log_sum - log_mass_of_others(model, ready)
+    numbers = jnp.arange(len(cleaned.w))
+    log_sum = log_from_others(cleaned.x, (numbers, numbers), model, cleaned)
+    return log_sum - log_mass_of_others(model, cleaned)
 
 
-def log_mass_of_others(model: Model, ready: Ready) -> Array:
+def log_mass_of_others(model: Model, cleaned: Cleaned) -> Array:
     """log(1 − wᵢ), even where every other weight has underflowed."""
-    w, scale = scaled_weights(model, ready)
+    w, scale = scaled_weights(model, cleaned)
     if scale is None:
         return jnp.log(mass_of_others(w))
-    heavy = ready.w > 0.75
+    heavy = cleaned.w > 0.75
     top = jnp.where(heavy | (w == 0), -jnp.inf, scale).max()
     rest = jnp.where(heavy, 0, w * jnp.exp(jnp.minimum(scale - top, 0))).sum()
-    return jnp.log(jnp.where(heavy, rest, 1 - ready.w)) + jnp.where(heavy, top, 0)
+    return jnp.log(jnp.where(heavy, rest, 1 - cleaned.w)) + jnp.where(heavy, top, 0)
 
 
-def scaled_weights(model: Model, ready: Ready) -> tuple[Array, Array | None]:
+def scaled_weights(model: Model, cleaned: Cleaned) -> tuple[Array, Array | None]:
     """(v, s), where v·eˢ is a row's weight and v is in range. s has no derivative."""
-    sample, w = model.sample, ready.w
+    sample, w = model.sample, cleaned.w
     if sample.weights is None or sample.log_weights is None:
         return w, None
     faint = (sample.weights != 0) & (w < _LEAST_WEIGHT[w.dtype.itemsize])
@@ -81,36 +82,33 @@ def scaled_weights(model: Model, ready: Ready) -> tuple[Array, Array | None]:
     return jnp.where(faint, heaviest * jnp.exp(logs - scale), w), jnp.where(faint, scale, 0)
 
 
-def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, ready: Ready) -> Array:
+def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, cleaned: Cleaned) -> Array:
     """log Σ wⱼ K_H(y − xⱼ), over rows of another label. `labels` is (the points', the rows')."""
-    return _sum_at(y, labels, model, ready, log=True)
+    return _sum_at(y, labels, model, cleaned, log=True)
 
 
 def _sum_at(
-    y: Array, labels: tuple[Array, Array] | None, model: Model, ready: Ready, *, log: bool
+    y: Array, labels: tuple[Array, Array] | None, model: Model, cleaned: Cleaned, *, log: bool
 ) -> Array:
     own, theirs = labels or (None, None)
-    x, w, bounds, factor, _ = ready
-    centre, walls = anchor(x, w), None if model.needs_images else bounds
-    w, scale = scaled_weights(model, ready)
-    rows = Places(*locate(x, centre, factor, walls), theirs, scale)
+    x, w, bounds, factor, _ = cleaned
+    centre, folded_at = common_offset(x, w), None if model.needs_images else bounds
+    w, scale = scaled_weights(model, cleaned)
+    rows = Points(*locate(x, centre, factor, folded_at), theirs, scale)
     log_height = model.kernel.constants(model.d).log_height - log_det(factor)
 
-    def places(y: Array) -> Places:
-        return Places(*locate(y, centre, factor, walls), own)
+    def located(y: Array) -> Points:
+        return Points(*locate(y, centre, factor, folded_at), own)
 
-    def combined(term: Callable[[Places], Array], **how: Any) -> Array:
+    def combined(term: Callable[[Points], Array], **how: Any) -> Array:
         if bounds is None or not model.needs_images:
-            return term(places(y))
+            return term(located(y))
         counts = image_counts(bounds, model.reach(factor))
-        return over_images(lambda image: term(places(image(y))), bounds, counts, **how)
+        return over_images(lambda image: term(located(image(y))), bounds, counts, **how)
 
     if model.kernel != GAUSSIAN:
-
-        def tile(a: Array, b: Array) -> Array:
-            return model.kernel.height(tiles.squared_distance(a, b), model.d)
-
-        total = combined(lambda at: weighted_sum(tile, at, rows, w))
+        profile = functools.partial(model.kernel.height, d=model.d)
+        total = combined(lambda at: radial_sum(profile, at, rows, w))
         if not log:
             return total * jnp.exp(log_height)
         return jnp.where(
@@ -119,7 +117,7 @@ def _sum_at(
     if not log:
         return combined(lambda at: gaussian_sum(at, rows, w, log_height))
     if not model.needs_images:
-        return log_gaussian_sum(places(y), rows, w) + log_height
+        return log_gaussian_sum(located(y), rows, w) + log_height
     top = combined(lambda at: log_gaussian_sum(at, rows, w), combine=jnp.maximum, start=-jnp.inf)
     top = stop_gradient(top)
     total = combined(lambda at: jnp.exp(jnp.minimum(log_gaussian_sum(at, rows, w) - top, 20)))

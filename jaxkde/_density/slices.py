@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, is_traced, numeric, on_host, poison, to_device
-from jaxkde._bandwidth import as_matrix, covariance, whiten
+from jaxkde._columns.bounds import folding_ratio, locate
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import scaled_weights
-from jaxkde._frame import Frame
+from jaxkde._inputs.arrays import ArrayLike, numeric, on_host, to_device
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.labels import check_columns, column_position, last_axis_labels
+from jaxkde._inputs.padding import trim
+from jaxkde._inputs.sample import Sample
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._labels import check_columns, column_position, last_axis_labels
-from jaxkde._linalg import cholesky, dot, log
-from jaxkde._padding import trim
-from jaxkde._sample import Sample
-from jaxkde._sums import tiles, walls
-from jaxkde._sums.devices import compiled
+from jaxkde._numerics.factors import FAR, as_matrix, covariance, whiten
+from jaxkde._numerics.linalg import cholesky, dot, log
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import is_traced, poison
 
 Dims = Hashable | Sequence[Hashable]
 
@@ -76,22 +77,22 @@ def _condition(
     model: Model, at: Array, *, given: tuple[int, ...], kept: tuple[int, ...]
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Each kernel moves along its regression line, and is weighted by its density at `at`."""
-    x, _, bounds, factor, ok = ready = model.ready()
+    x, _, bounds, factor, ok = cleaned = model.cleaned()
     order, g, at = np.array(given + kept), len(given), at[:, None]
     box = bounds and bounds.take(list(given))
     ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
     at = at * poison(ok, x.dtype)
     root = as_matrix(factor[order]) if factor.ndim == 1 else cholesky(covariance(factor[order]))
-    u, sides = walls.locate(x[order[:g]], at, root[:g, :g], box)
+    u, foldings = locate(x[order[:g]], at, root[:g, :g], box)
 
-    w, scale = scaled_weights(model, ready)
+    w, scale = scaled_weights(model, cleaned)
     logs = log(jnp.where(w == 0, 1, w)) + (0 if scale is None else scale) - (u**2).sum(0) / 2
-    if sides is not None:
-        logs += jnp.log(walls.multiplier(sides, walls.locate(at, at, root[:g, :g], box)[1])[:, 0])
+    if foldings:
+        logs += jnp.log(folding_ratio(foldings, locate(at, at, root[:g, :g], box)[1])[:, 0])
     logs = jnp.where(w == 0, -jnp.inf, logs)
     logs -= jax.lax.stop_gradient(logs.max())
     weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))
-    lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -tiles.FAR, tiles.FAR)
+    lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -FAR, FAR)
     rows = (x[order[g:]] - dot(root[g:, :g], lead)).T
     return rows, weights, logs, root[g, g] if len(kept) == 1 else covariance(root[g:, g:]), ok
 

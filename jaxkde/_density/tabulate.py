@@ -9,21 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import Numeric, inspect, is_traced, on_host, poison, to_device
-from jaxkde._bandwidth import as_matrix, deviations, sections, to_factor
-from jaxkde._box import Box, BoxLike, read_box
 from jaxkde._density.extent import MARGIN, default_limits, default_size
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import density
-from jaxkde._frame import Frame
-from jaxkde._lanes import when
-from jaxkde._padding import standard_shape, trim
-from jaxkde._sums import nodes
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.nodes import Task
-from jaxkde._sums.spectrum import MOST_DIMENSIONS
-from jaxkde._weights import over_heaviest
+from jaxkde._engines.spectrum import MOST_DIMENSIONS
+from jaxkde._inputs.arrays import inspect, on_host, to_device
+from jaxkde._inputs.box import Box, BoxLike, read_box
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.padding import standard_shape, trim
+from jaxkde._inputs.weights import over_heaviest
+from jaxkde._lattice import nodes
+from jaxkde._lattice.nodes import Task
+from jaxkde._numerics.factors import as_matrix, deviations, sections, to_factor
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import Numeric, is_traced, poison
 
 _MOST_NODES = 2**26
 # Up to this many pairs of a row and a node, an exact sum is as quick as the FFT.
@@ -58,8 +59,8 @@ def make_grid(
         values = _exactly(*args, size=padded)
     else:
         values, narrow, neither = _by_fft(*args, size=padded)
-        values = when(narrow, lambda: _by_stamping(*args, size=padded), values)
-        values = when(neither, lambda: _exactly(*args, size=padded), values)
+        values = cond_any(narrow, lambda: _by_stamping(*args, size=padded), values)
+        values = cond_any(neither, lambda: _exactly(*args, size=padded), values)
     return Grid(_axes(on_host(ends), shape), trim(values, shape), box, frame, spacing)
 
 
@@ -149,7 +150,7 @@ def _by_fft(
     visits = float(len(rows)) * nodes.stamp_cost(task)
     by_fft = layout.fine_enough & (visits > _FEW_PAIRS)
     blank = jnp.zeros(math.prod(size), rows.dtype)
-    sums = when(by_fft, lambda: nodes.convolve(task, rows, w, layout), blank)
+    sums = cond_any(by_fft, lambda: nodes.convolve(task, rows, w, layout), blank)
     pending, narrow = ok & ~by_fft, visits < jnp.inf
     return _normalised(sums, model, task, ok), pending & narrow, pending & ~narrow
 
@@ -185,4 +186,4 @@ def _normalised(sums: Array, model: Model, task: Task, ok: Array) -> Array:
         return sum(leaf.sum() for leaf in jax.tree.leaves(model)) * poison(ok, sums.dtype)
 
     total = jnp.asarray(model.sample.count, sums.dtype) if w is None else w.sum()
-    return (sums / total * when(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)
+    return (sums / total * cond_any(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)

@@ -7,6 +7,7 @@ covariance in the pilot's units. Normal rows of covariance Σ give E = (I + K/2�
 for Σ. That sets the next pilot, and so on until the pilot stops moving.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,15 +15,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import deviations, is_close, is_wider, log_det, whiten
-from jaxkde._lanes import repeat, when
-from jaxkde._linalg import cholesky, diagonal, dot
+from jaxkde._engines.interface import Engine
+from jaxkde._numerics.factors import deviations, is_close, is_wider, log_det, whiten
+from jaxkde._numerics.lanes import choose, cond_any, repeat
+from jaxkde._numerics.linalg import cholesky, diagonal, dot
+from jaxkde._numerics.tracing import constant
 from jaxkde._selection.limits import add_floor
+from jaxkde._selection.plan import Plan, heavy_stage, light_stage
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.reference import normal_ratio, oversmoothed_ratio
 from jaxkde._selection.structure import Structure
-from jaxkde._sums.interface import Engine
-from jaxkde._sums.pairs import Pairs
 
 # The pilot is this many normal references wide, or wider if it would rest on too few pairs.
 _PILOT = 1.5
@@ -45,77 +47,102 @@ _RIDGE = 1e-3
 
 class _State(NamedTuple):
     root: Array
+    # The a in K = (2/a)Σ, for a steady pilot and for one that explores.
+    steady: Array
+    sharp: Array
     turns: Array
     exploring: Array
     moving: Array
 
 
-def anchor(problem: Problem, structure: Structure) -> Array:
+def anchor(problem: Problem, plan: Plan) -> Array:
     """A root of the anchor, within the structure. Its derivative is that of the turns taken."""
-    d, n, limits = structure.d, problem.n, problem.limits
+    plan = plan.basic
+    turn = functools.partial(_turn, problem, plan=plan)
+    state = repeat(turn, _start(problem, plan=plan), lambda state: state.moving, _MOST_TURNS)
+    fixed = constant((problem, state))
+    # Near copies draw the anchor into their groups, heavy tails into their dense core, and rows
+    # that lie exactly on a plane into that.
+    shrunk, solid = _inspect(*fixed, plan=plan)
+    sound = cond_any(shrunk, lambda: _holds_clusters(*fixed, plan=plan), solid)
+    return choose(sound, state.root, problem.root)
+
+
+@light_stage
+def _start(problem: Problem, *, plan: Plan) -> _State:
+    d, n = plan.structure.d, problem.n
 
     def sharpness(share: Array) -> Array:
-        """The a in K = (2/a)Σ. Of normal rows' pairs, ((1 + 2a) / (1 + a)²)^(d/2) are effective."""
+        """Of normal rows' pairs, a share ((1 + 2a) / (1 + a)²)^(d/2) are effective."""
         q = jnp.minimum(share, _MOST_PAIRS) ** (2 / d)
         return jnp.minimum((1 - q + jnp.sqrt(1 - q)) / q, 2 / (_PILOT * normal_ratio(n, d)) ** 2)
 
-    def pilot_for(root: Array, a: Array) -> Array:
-        # A pilot as wide as the rounding step does not see the lattice.
-        pilot = jnp.sqrt(2 / a) * root
-        return pilot if limits.floor is None else add_floor(pilot, 2 * limits.floor, structure)
-
-    needed = 2 * _PAIRS_PER_ENTRY * structure.size / n**2
+    needed = 2 * _PAIRS_PER_ENTRY * plan.structure.size / n**2
     steady = sharpness(jnp.maximum(_NEIGHBOURS / jnp.sqrt(n), needed))
     sharp = sharpness(_EXPLORING_NEIGHBOURS / jnp.sqrt(n))
-
-    def turn(state: _State) -> _State:
-        a = jnp.where(state.exploring, sharp, steady)
-        pilot = pilot_for(state.root, a)
-        root, room = _covariance_within(problem.sums, pilot, a, structure)
-        usable = jnp.isfinite(root).all()
-        root = jnp.where(usable, root, state.root)
-        # Shrinking further would resolve single rows and their copies. Neighbours go with the
-        # volume, but at worst as those of a normal cluster that lay wholly inside the pilot.
-        shrinkage = jnp.minimum(log_det(pilot) - log_det(pilot_for(root, a)), d / 2 * jnp.log1p(a))
-        root *= jnp.exp(jnp.where(usable, jnp.maximum(shrinkage - room, 0), 0) / d)
-        root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
-        moved, turns = ~is_close(pilot_for(root, a), pilot, _SETTLED), state.turns + 1
-        exploring = state.exploring & moved & (turns < _EXPLORING_TURNS)
-        return _State(root, turns, exploring, usable & (moved | state.exploring))
-
     explore = (sharp > _SETTLED * steady) & (n >= _ROWS_PER_COLUMN * d - 0.5)
     # Sphering puts two clusters just two deviations apart, but many single columns can show them.
     first = jnp.where(explore, jnp.diag(deviations(problem.root)), problem.root)
-    start = _State(first, jnp.int32(0), explore, jnp.array(True))
-    root = repeat(turn, start, lambda state: state.moving, _MOST_TURNS).root
-    pilot = pilot_for(root, steady)
-
-    def holds_clusters() -> Array:
-        sums, wide = stop_gradient((problem.sums, _SPAN * pilot))
-        crowded = n * sums.near(wide).affinity(wide) >= jnp.sqrt(n)
-        if d < _MANY_DIMENSIONS:
-            return crowded
-        return crowded & (_gain_of_a_typical_row(*stop_gradient((problem, root)), structure) > 0)
-
-    # Near copies draw the anchor into their groups, heavy tails into their dense core, and rows
-    # that lie exactly on a plane into that.
-    shrunk = ~is_wider(_SPAN * root, problem.root)
-    flat = (diagonal(pilot) < 3 * jnp.finfo(root.dtype).eps ** 0.5 * deviations(pilot)).any()
-    return jnp.where(when(shrunk, holds_clusters, jnp.array(True)) & ~flat, root, problem.root)
+    return _State(first, steady, sharp, jnp.int32(0), explore, jnp.array(True))
 
 
-def _gain_of_a_typical_row(problem: Problem, root: Array, structure: Structure) -> Array:
+@heavy_stage
+def _turn(problem: Problem, state: _State, *, plan: Plan) -> _State:
+    structure, limits, d = plan.structure, problem.limits, plan.structure.d
+    a = jnp.where(state.exploring, state.sharp, state.steady)
+    pilot_for = functools.partial(_pilot, a=a, problem=problem, structure=structure)
+    pilot = pilot_for(state.root)
+    root, room = _covariance_within(problem.sums, pilot, a, structure)
+    usable = jnp.isfinite(root).all()
+    root = jnp.where(usable, root, state.root)
+    # Shrinking further would resolve single rows and their copies. Neighbours go with the
+    # volume, but at worst as those of a normal cluster that lay wholly inside the pilot.
+    shrinkage = jnp.minimum(log_det(pilot) - log_det(pilot_for(root)), d / 2 * jnp.log1p(a))
+    root *= jnp.exp(jnp.where(usable, jnp.maximum(shrinkage - room, 0), 0) / d)
+    root = structure.cap(root, None if limits.widths is None else limits.widths / 2)
+    moved, turns = ~is_close(pilot_for(root), pilot, _SETTLED), state.turns + 1
+    exploring = state.exploring & moved & (turns < _EXPLORING_TURNS)
+    moving = usable & (moved | state.exploring)
+    return state._replace(root=root, turns=turns, exploring=exploring, moving=moving)
+
+
+@light_stage
+def _inspect(problem: Problem, state: _State, *, plan: Plan) -> tuple[Array, Array]:
+    """Whether it is far narrower than the data, though not flat; and whether it is not flat."""
+    pilot = _pilot(state.root, state.steady, problem, plan.structure)
+    flat = (diagonal(pilot) < 3 * jnp.finfo(pilot.dtype).eps ** 0.5 * deviations(pilot)).any()
+    return ~is_wider(_SPAN * state.root, problem.root) & ~flat, ~flat
+
+
+@heavy_stage
+def _holds_clusters(problem: Problem, state: _State, *, plan: Plan) -> Array:
+    n, wide = problem.n, _SPAN * _pilot(state.root, state.steady, problem, plan.structure)
+    crowded = n * problem.sums.near(wide).affinity(wide) >= jnp.sqrt(n)
+    if plan.structure.d < _MANY_DIMENSIONS:
+        return crowded
+    return crowded & (_gain_of_a_typical_row(problem, state.root, plan) > 0)
+
+
+def _pilot(root: Array, a: Array, problem: Problem, structure: Structure) -> Array:
+    # A pilot as wide as the rounding step does not see the lattice.
+    pilot, floor = jnp.sqrt(2 / a) * root, problem.limits.floor
+    return pilot if floor is None else add_floor(pilot, 2 * floor, structure)
+
+
+def _gain_of_a_typical_row(problem: Problem, root: Array, plan: Plan) -> Array:
     """In leave-one-out log density, with a kernel made from this root over the data's own."""
-    rows, floor = problem.sums.rows, problem.limits.floor
+    structure, floor = plan.structure, problem.limits.floor
+    sums = plan.route.term_by_term(problem.sums.rows)
 
-    def log_density(root: Array) -> Array:
+    def log_density(root: Array) -> tuple[Array, Array]:
         factor = oversmoothed_ratio(problem.n, structure.d) * root
         factor = factor if floor is None else add_floor(factor, floor, structure)
-        return Pairs(rows).log_affinity_of_each(factor) - log_det(factor)
+        logs, weights = sums.log_affinity_of_each(factor)
+        return logs - log_det(factor), weights
 
-    narrow, wide = jax.lax.map(log_density, jnp.stack([root, problem.root]))
+    (narrow, wide), (w, _) = jax.lax.map(log_density, jnp.stack([root, problem.root]))
     # A far outlier loses without limit, and asinh keeps it from outvoting the rest.
-    return (rows.weights * jnp.where(rows.weights > 0, jnp.arcsinh(narrow - wide), 0)).sum()
+    return (w * jnp.where(w > 0, jnp.arcsinh(narrow - wide), 0)).sum()
 
 
 def _covariance_within(

@@ -12,16 +12,15 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import whiten
-from jaxkde._lanes import choose, when
-from jaxkde._linalg import triangular_root
+from jaxkde._engines.choice import Route
+from jaxkde._engines.interface import Engine, Rows
+from jaxkde._numerics.factors import FAR, whiten
+from jaxkde._numerics.hashing import SKETCH_NOISE, label_rows
+from jaxkde._numerics.lanes import choose, cond_any
+from jaxkde._numerics.linalg import triangular_root
+from jaxkde._numerics.rows import common_offset
+from jaxkde._pairs.cross import label_neighbourhoods
 from jaxkde._summary.ties import Rounding
-from jaxkde._sums import tiles
-from jaxkde._sums.cross import label_neighbourhoods
-from jaxkde._sums.engines import engine
-from jaxkde._sums.hashing import SKETCH_NOISE, label_rows
-from jaxkde._sums.interface import Engine, Rows
-from jaxkde._sums.rows import anchor
 
 # Smoothing changes a smooth density by a series in the kernel's variance. This combination of
 # three variances cancels the first two terms, and leaves what is concentrated at a point.
@@ -39,7 +38,7 @@ _COARSE = 7
 
 
 def merge_copies(
-    rows: Rows, rounding: Rounding, sd: Array, least: Array, radius: Array | None, *, fft: bool
+    rows: Rows, rounding: Rounding, sd: Array, least: Array, radius: Array | None, route: Route
 ) -> tuple[Rows, Array]:
     """The rows with copies as own pairs, and whether rounding explains most of their ties.
 
@@ -53,18 +52,18 @@ def merge_copies(
     if radius is not None:
         near = radius[0, 0] > 0
         kernel = triangular_root(jnp.concatenate([kernel, radius], 1))
-    if radius is not None and not fft:
-        u = stop_gradient(whiten(2 * kernel, x - anchor(x, w)))
-        fixed = jnp.clip(u, -tiles.FAR, tiles.FAR), stop_gradient(w)
-        labels = when(near, lambda: label_neighbourhoods(*fixed), labels)
+    if radius is not None and route.is_exact:
+        u = stop_gradient(whiten(2 * kernel, x - common_offset(x, w)))
+        fixed = jnp.clip(u, -FAR, FAR), stop_gradient(w)
+        labels = cond_any(near, lambda: label_neighbourhoods(*fixed), labels)
 
-    tied = engine(rows._replace(labels=labels), fft=fft).labelled_weight() - rows.own
+    tied = route.engine(rows._replace(labels=labels)).labelled_weight() - rows.own
     # A single pair of copies can outweigh all the others in many dimensions.
-    noise = SKETCH_NOISE if fft else 16 * jnp.finfo(w.dtype).eps
+    noise = 16 * jnp.finfo(w.dtype).eps if route.is_exact else SKETCH_NOISE
     tied = jnp.where(tied > noise * rows.own, tied, 0)
     none, off_lattice = jnp.zeros(2, w.dtype), ~rounding.regular.all()
     suspect = near | (tied > 0) | ((rounding.step > 0) & ~rounding.regular).any()
-    excess, wide = when(suspect, lambda: nuggets(engine(rows, fft=fft), kernel), none)
+    excess, wide = cond_any(suspect, lambda: nuggets(route.engine(rows), kernel), none)
     # Noise in the last few digits leaves only some of the copies equal.
     near |= off_lattice & (excess > 2 * tied) & (wide < LEVEL * excess)
     copied = jnp.where(near, excess, jnp.minimum(excess, tied))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._linalg import diagonal, divide, log
-from jaxkde._sums.interface import Rows
-from jaxkde._weights import mass_of_others
+from jaxkde._engines.interface import Rows
+from jaxkde._inputs.weights import mass_of_others
+from jaxkde._numerics.linalg import diagonal, divide, log
 
 # Copies of rows look the same to a kernel this many times narrower. Real structure does not.
 MUCH_FINER = 50

@@ -6,14 +6,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxkde._frame import Frame
-from jaxkde._sample import Sample, clean
+from jaxkde._engines.choice import Route
+from jaxkde._engines.interface import Rows
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.sample import Sample, clean
+from jaxkde._numerics.programs import compiled
 from jaxkde._selection.prepare import padded
 from jaxkde._selection.problem import LEAST_SIZE
 from jaxkde._selection.structure import Structure
 from jaxkde._summary.spread import robust_root
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.interface import Rows
 
 
 def check_shape(sample: Sample, structure: Structure, *, floored: bool) -> None:
@@ -32,7 +33,7 @@ def explain(sample: Sample, frame: Frame, structure: Structure, *, own: bool) ->
 
     `own` says whether the criterion was the user's.
     """
-    size, root = jax.device_get(_summary(padded(sample, fft=True)))
+    size, root = jax.device_get(_summary(padded(sample, Route(fft=True))))
     root = np.nan_to_num(root.astype(np.float64))
     dtype = sample.rows.dtype
 

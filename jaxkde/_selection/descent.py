@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxkde._lanes import choose, lane_by_lane
-from jaxkde._linalg import dot, inverse
+from jaxkde._numerics.lanes import choose, lane_by_lane
+from jaxkde._numerics.linalg import dot, inverse
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER, shorten
 from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of

@@ -5,6 +5,7 @@ bandwidths; and a loss of unknown scale is divided by its curvature there, so th
 means a small error. So the driver descends again from wherever it ends outside that range.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,23 +13,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
+from jax.tree_util import Partial
 
-from jaxkde._bandwidth import is_close
-from jaxkde._lanes import lane_by_lane
-from jaxkde._selection.descent import Descent, Report, at_minimum, begin, descend
+from jaxkde._engines.exact import Pairs
+from jaxkde._engines.interface import Engine, View
+from jaxkde._numerics.factors import is_close
+from jaxkde._numerics.lanes import lane_by_lane
+from jaxkde._selection.descent import Descent, Objective, Report, at_minimum, begin, descend
 from jaxkde._selection.limits import Limits
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.result import Status, first_of
-from jaxkde._sums.interface import Engine, View
-from jaxkde._sums.pairs import Pairs
 
 # With more weight than this wrapped around a lattice, a minimum counts only once another lattice
 # agrees with it to within a factor, and there is a limit to how many are tried.
 _HARMLESS_WEIGHT, _AGREEMENT, _MOST_LATTICES = 1e-3, 1.015, 8
 
 
-class Criterion(NamedTuple):
-    """Something to minimise over the factor L."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    """Something to minimise over the factor L. Its functions are `jax.tree_util.Partial`s."""
 
     # (L, a view of the sums, args) → (an increasing function of the criterion, the criterion)
     loss: Callable[[Array, View, Any], tuple[Array, Array]]
@@ -38,110 +42,142 @@ class Criterion(NamedTuple):
     # A curvature so slight that it may be rounding error; or None, if the loss is already scaled to
     # a curvature of 1 to 10 at its minimum.
     flat: Array | float | None = 0.0
-    uses_view: bool = False
-    judge: Callable[[Array], Array] | None = None  # The `Reason` to reject a minimum, or NONE.
+    uses_view: bool = dataclasses.field(default=False, metadata={"static": True})
+    diagnose: Callable[[Array], Array] | None = None  # The `Reason` to reject a minimum, or NONE.
+
+    @classmethod
+    def of_rows(
+        cls, loss: Callable[..., Any], args: Any, start: Array, flat: Any = 0.0
+    ) -> "Criterion":
+        """For a loss that reads no view, and so can give the value anywhere."""
+        return cls(Partial(loss), args, start, Partial(_shown, Partial(loss), args), flat)
+
+
+def _shown(loss: Callable[..., Any], args: Any, factor: Array) -> Array:
+    return loss(factor, None, args)[1]
+
+
+class _Fixed(NamedTuple):
+    """What one descent holds fixed."""
+
+    centre: Array  # The factor that its view is for.
+    lattice: Array
+    unit: Array  # Of the loss.
 
 
 class Minimum(NamedTuple):
-    factor: Array
-    last: Array  # Where the descent ended. It has no derivative.
+    """Where a descent ended. It has no derivative."""
+
+    excess: Array  # As `Limits` defines it.
+    last: Array  # The factor.
+    fixed: _Fixed
     steps: Array
     status: Array
-    path: Array | None  # Factors, at the start and after each step.
-
-
-class _Locale(NamedTuple):
-    """What one descent holds fixed."""
-
-    centre: Array
-    lattice: Array
-    unit: Array
+    rested: Array  # Whether it is a minimum.
 
 
 class _State(NamedTuple):
     end: Descent
-    locale: _Locale
+    fixed: _Fixed
     lattices: Array
     again: Array
 
 
 def minimise(
-    criterion: Criterion, sums: Engine, limits: Limits, start: Array, safe: Array, plan: Plan
-) -> Minimum:
-    """Under the guard, a descent that collapses gives the factor `safe`."""
+    criterion: Criterion, sums: Engine, limits: Limits, start: Array, plan: Plan
+) -> tuple[Minimum, Array | None]:
+    """The end of the descent; and for a trace, the factors at the start and after each step."""
     structure, method = plan.structure, plan.method
-    rebins, rescales = plan.fft and criterion.uses_view, criterion.flat is not None
+    rebins, rescales = _rebins(criterion, plan), criterion.flat is not None
     # A kernel's height goes as h⁻ᵈ, so "near" is nearer in more dimensions.
     near = 1 + 1 / (structure.d + 3)
-    fixed_sums, fixed_args, fixed_limits, flat = stop_gradient(
-        (sums, criterion.args, limits, criterion.flat)
-    )
-
-    def loss(excess: Array, args: tuple[View, Any, Limits, Any]) -> tuple[Array, Report]:
-        view, own, limits, unit = args
-        factor, barrier = limits.apply(excess, structure)
-        value, shown = criterion.loss(factor, view, own)
-        allowed = limits.allows(factor) & (not rebins or view.resolves(factor))
-        return value / unit + barrier, Report(shown, allowed, view.gradient_noise(factor))
 
     def factor_of(excess: Array) -> Array:
-        return fixed_limits.apply(excess, structure)[0]
-
-    def view_of(sums: Engine, centre: Array, lattice: Array) -> View:
-        return sums.near(centre, lattice) if criterion.uses_view else Pairs(sums.rows)
+        return limits.apply(excess, structure)[0]
 
     def curvature(factor: Array, view: View) -> Array:
         """The loss's largest slope a short way to either side, over that distance."""
 
         def probe(step: Array, at: Array) -> Array:
-            at = structure.cap(structure.move(at, step), fixed_limits.widths)
-            return criterion.loss(at, view, fixed_args)[0]
+            at = structure.cap(structure.move(at, step), limits.widths)
+            return criterion.loss(at, view, criterion.args)[0]
 
         zero, probes = jnp.zeros(structure.size, factor.dtype), [factor / near, factor * near]
         size = jnp.abs(jax.lax.map(lambda at: jax.grad(probe)(zero, at), jnp.stack(probes))).max()
-        size = jnp.maximum(size / (near - 1), 0.0 if flat is None else flat)
+        size = jnp.maximum(size / (near - 1), 0.0 if criterion.flat is None else criterion.flat)
         return jnp.where(size > 0, size, 1)
 
     def attempt(state: _State) -> _State:
         before, centre = state.end, factor_of(state.end.factor)
-        view = view_of(fixed_sums, centre, state.lattices)
-        unit = curvature(centre, view) if rescales else state.locale.unit
+        view = _view(criterion, sums, centre, state.lattices)
+        unit = curvature(centre, view) if rescales else state.fixed.unit
 
-        end = descend(loss, (view, fixed_args, fixed_limits, unit), before, method)
+        args = view, criterion.args, limits, unit
+        end = descend(_objective(criterion, plan), args, before, method)
         factor, moved = factor_of(end.factor), end.steps > before.steps
         again, lattices = jnp.array(False), state.lattices
         if rescales:
             rested = (end.status == Status.CONVERGED) | (end.status == Status.STALLED)
             again |= rested & moved & ~is_close(factor, centre, near)
         if rebins:
-            left = (end.status == Status.COLLAPSED) & fixed_limits.allows(factor) & moved
+            left = (end.status == Status.COLLAPSED) & limits.allows(factor) & moved
             agrees = (before.status == Status.CONVERGED) & is_close(factor, centre, _AGREEMENT)
             unsure = (end.status == Status.CONVERGED) & (view.wrapped > _HARMLESS_WEIGHT) & ~agrees
             lattices += unsure
             spent = lattices >= _MOST_LATTICES
             end = end._replace(status=first_of((spent, Status.UNRESOLVED), otherwise=end.status))
             again = (again | left | unsure) & ~spent
-        return _State(end, _Locale(centre, state.lattices, unit), lattices, again)
+        return _State(end, _Fixed(centre, state.lattices, unit), lattices, again)
 
-    first = begin(fixed_limits.excess(stop_gradient(start), structure), method)
-    locale = _Locale(first.factor, jnp.int32(0), jnp.ones((), start.dtype))
-    state = _State(first, locale, jnp.int32(0), jnp.array(True))
+    first = begin(limits.excess(start, structure), method)
+    fixed = _Fixed(first.factor, jnp.int32(0), jnp.ones((), start.dtype))
+    state = _State(first, fixed, jnp.int32(0), jnp.array(True))
     if rebins or rescales:
-        state = lane_by_lane(lambda: jax.lax.while_loop(lambda s: s.again, attempt, state))
-    else:
-        state = attempt(state)
-    end, (centre, lattice, unit) = state[:2]
+        end, fixed = lane_by_lane(lambda: jax.lax.while_loop(lambda s: s.again, attempt, state))[:2]
+    else:  # The view is the same at any centre.
+        end = attempt(state).end
 
-    last, status, found = factor_of(end.factor), end.status, jnp.array(True)
+    last, status, path = factor_of(end.factor), end.status, None
     if plan.guard:
         status = first_of((~plan.can_store(last), Status.COLLAPSED), otherwise=status)
-        found = status != Status.COLLAPSED
-    # A collapsed factor would turn 0·∞ into NaN in the derivative.
-    excess, centre = (jnp.where(found, a, stop_gradient(safe)) for a in (end.factor, centre))
-    args = view_of(sums, centre, lattice), criterion.args, limits, unit
-    factor = limits.apply(at_minimum(loss, structure, excess, args, found), structure)[0]
-    path = None
     if end.path is not None:
         taken = jnp.minimum(jnp.arange(method.max_steps + 1), end.steps)
         path = jax.vmap(factor_of)(end.path[taken])
-    return Minimum(jnp.where(found, factor, safe), last, end.steps, status, path)
+    rested = (status == Status.CONVERGED) | (status == Status.UNRESOLVED)
+    return Minimum(end.factor, last, fixed, end.steps, status, rested), path
+
+
+def differentiable(
+    minimum: Minimum, criterion: Criterion, sums: Engine, limits: Limits, safe: Array, plan: Plan
+) -> Array:
+    """The minimum's factor, with its derivative. Under the guard, a collapse gives `safe`."""
+    minimum, structure = stop_gradient(minimum), plan.structure
+    found = (minimum.status != Status.COLLAPSED) | (not plan.guard)
+    centre, lattice, unit = minimum.fixed
+    # A collapsed factor would turn 0·∞ into NaN in the derivative.
+    excess, centre = (jnp.where(found, a, stop_gradient(safe)) for a in (minimum.excess, centre))
+    args = _view(criterion, sums, centre, lattice), criterion.args, limits, unit
+    excess = at_minimum(_objective(criterion, plan), structure, excess, args, found)
+    return jnp.where(found, limits.apply(excess, structure)[0], safe)
+
+
+def _objective(criterion: Criterion, plan: Plan) -> Objective:
+    """The loss as a function of the excess. It closes over no array."""
+    loss, rebins = criterion.loss, _rebins(criterion, plan)
+
+    def objective(excess: Array, args: tuple[View, Any, Limits, Any]) -> tuple[Array, Report]:
+        view, own, limits, unit = args
+        factor, barrier = limits.apply(excess, plan.structure)
+        value, shown = loss(factor, view, own)
+        allowed = limits.allows(factor) & (not rebins or view.resolves(factor))
+        return value / unit + barrier, Report(shown, allowed, view.gradient_noise(factor))
+
+    return objective
+
+
+def _view(criterion: Criterion, sums: Engine, centre: Array, lattice: Array) -> View:
+    return sums.near(centre, lattice) if criterion.uses_view else Pairs(sums.rows)
+
+
+def _rebins(criterion: Criterion, plan: Plan) -> bool:
+    return plan.route.fft and criterion.uses_view

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import covariance, is_wider, log_det, whiten
-from jaxkde._linalg import cholesky, diagonal, dot, norm, positive_part, triangular_root
+from jaxkde._numerics.factors import covariance, is_wider, log_det, whiten
+from jaxkde._numerics.linalg import cholesky, diagonal, dot, norm, positive_part, triangular_root
 from jaxkde._selection.structure import Structure
 
 # The weight of a log barrier that keeps a minimum strictly above the floor, so that it has a

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import is_wider, log_det, whiten
-from jaxkde._lanes import when
-from jaxkde._linalg import norm, triangular_root
+from jaxkde._numerics.factors import is_wider, log_det, whiten
+from jaxkde._numerics.linalg import norm, triangular_root
 from jaxkde._selection.copies import LEVEL, nuggets
 from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation
+from jaxkde._selection.plan import Plan, heavy_stage
 from jaxkde._selection.problem import Problem
 
 # A bandwidth's *fineness* is how many times narrower it is than the oversmoothed one.
@@ -29,21 +29,22 @@ _SMALL_GROUP, _FINE_FOR_SMALL_GROUPS = 4, 3
 _BEYOND_FLOAT32, _BURST = 1e5, 7
 
 
-def deepest(problem: Problem, factor: Array) -> Array:
-    """A much finer factor if LSCV is lower there, or else this one.
+def may_go_deeper(problem: Problem, factor: Array) -> Array:
+    """A descent toward the groups' own width can be held up on the way by a chance minimum."""
+    resolved = is_wider(factor / MUCH_FINER, jnp.diag(problem.limits.narrowest))
+    return (_fineness(problem, factor) > _ORDINARY) & resolved
 
-    A descent toward the groups' own width can be held up on the way by a chance minimum.
-    """
+
+@heavy_stage
+def look_deeper(
+    problem: Problem, factor: Array, sparse: Array, ok: Array, *, plan: Plan
+) -> tuple[Array, Array]:
+    """A much finer factor if LSCV is lower there, or else this one; and `may_resolve_groups`."""
     lscv, finer = CrossValidation.of(problem.sums.rows), factor / MUCH_FINER
-
-    def is_lower() -> Array:
-        both = jnp.stack([finer, factor])
-        narrow, wide = jax.lax.map(lambda at: lscv.over_variance(problem.sums, at), both)
-        return narrow < wide * float(MUCH_FINER) ** -len(factor)
-
-    suspect = _fineness(problem, factor) > _ORDINARY
-    suspect &= is_wider(finer, jnp.diag(problem.limits.narrowest))
-    return jnp.where(when(suspect, is_lower, jnp.array(False)), finer, factor)
+    both = jnp.stack([finer, factor])
+    narrow, wide = jax.lax.map(lambda at: lscv.over_variance(problem.sums, at), both)
+    factor = jnp.where(narrow < wide * float(MUCH_FINER) ** -len(factor), finer, factor)
+    return factor, ok & may_resolve_groups(problem, factor, sparse)
 
 
 def may_resolve_groups(problem: Problem, factor: Array, sparse: Array | bool) -> Array:
@@ -51,7 +52,8 @@ def may_resolve_groups(problem: Problem, factor: Array, sparse: Array | bool) ->
     return _fineness(problem, factor) > jnp.where(sparse, _FINE_FOR_SMALL_GROUPS, _FINE)
 
 
-def group_radius(problem: Problem, factor: Array) -> Array:
+@heavy_stage
+def group_radius(problem: Problem, factor: Array, *, plan: Plan) -> Array:
     """A factor that spans the groups of near copies that `factor` resolves; or 0, if it does not.
 
     Groups of √n rows or more are clusters, each with a density of its own. So are bursts.

@@ -7,26 +7,32 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import as_matrix, covariance, to_factor, whiten
-from jaxkde._sample import Sample
+from jaxkde._engines.choice import Route
+from jaxkde._engines.spectrum import DESIGNS
+from jaxkde._inputs.sample import Sample
+from jaxkde._numerics.factors import as_matrix, covariance, to_factor, whiten
+from jaxkde._numerics.stages import stage
 from jaxkde._selection.descent import Method
+from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.structure import Structure
 
 UsersCriterion = Callable[[Array, Array, Array], Array]
 
 # A stored bandwidth may differ this much, in any direction, from the one that was found.
 _ROUNDING_ALLOWED = 0.2
+# A GPU runs this many lanes of `vmap` at once, or as many as have this many nodes in their lattices.
+_MOST_LANES, _MOST_NODES = 1024, 2**24
 
 
 class Request(NamedTuple):
     sample: Sample
     init: Array | None
-    floor: Array | None  # (d,)
+    floor: Array | None  # (d,), for the Gaussian that is searched for.
 
 
 class Plan(NamedTuple):
     criterion: str | UsersCriterion
-    fft: bool
+    route: Route
     method: Method
     guard: bool
     kernel_ratio: float  # The kernel's bandwidth over the Gaussian's that is searched for.
@@ -35,6 +41,24 @@ class Plan(NamedTuple):
     @property
     def structure(self) -> Structure:
         return self.method.structure
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it holds a user's function."""
+        return callable(self.criterion) or self.method.optimizer is not DEFAULT_OPTIMIZER
+
+    # A stage is compiled for each plan that it is given. These leave out what a stage does not read.
+
+    @property
+    def standard(self) -> "Plan":
+        """Without the user's functions, or the options of the descent."""
+        name = self.criterion if isinstance(self.criterion, str) else "likelihood"  # Its like.
+        return self._replace(criterion=name, method=Method(self.structure))
+
+    @property
+    def basic(self) -> "Plan":
+        """With only the structure, the route and the guard."""
+        return Plan("auto", self.route, Method(self.structure), self.guard, 1.0, False)
 
     def bandwidth(self, factor: Array) -> Array:
         """What the user gets for a Gaussian's factor."""
@@ -50,3 +74,13 @@ class Plan(NamedTuple):
         factor = stop_gradient(factor)
         recovered = whiten(factor, self.factor(self.bandwidth(factor)))
         return (jnp.abs(jnp.diag(recovered) - 1) < _ROUNDING_ALLOWED).all()
+
+
+def _lanes(plan: Plan, **_: object) -> int:
+    d = plan.structure.d
+    return min(_MOST_NODES // DESIGNS[d].size ** d, _MOST_LANES) if plan.route.fft else _MOST_LANES
+
+
+# Each takes the keyword `plan`. A heavy one sums over pairs.
+heavy_stage = stage(lanes=_lanes)
+light_stage = stage(lanes=_lanes, light=True)

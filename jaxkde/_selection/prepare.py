@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import is_staged, is_traced
-from jaxkde._frame import Frame
-from jaxkde._padding import pad_rows
-from jaxkde._sample import Sample, clean
+from jaxkde._engines.choice import Route
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.padding import pad_rows
+from jaxkde._inputs.sample import Sample, clean
+from jaxkde._numerics import devices
+from jaxkde._numerics.tracing import is_staged, is_traced
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._summary.spread import robust_root
-from jaxkde._sums import devices
-from jaxkde._sums.engines import row_cost
 
 _SMALL = 2**16
 # A search takes more sums than this. Counting fewer pads further, since it is slow to compile.
@@ -35,7 +35,7 @@ def as_given(sample: Sample, frame: Frame) -> Sample:
     return Sample(rows, sample.weights, bounds)
 
 
-def padded(sample: Sample, *, fft: bool) -> Sample:
+def padded(sample: Sample, route: Route) -> Sample:
     """The sample at a standard size. A small one always has weights, so as to share a program."""
     n, weights = len(sample.rows), sample.weights
     if (
@@ -45,4 +45,4 @@ def padded(sample: Sample, *, fft: bool) -> Sample:
     ):
         weights = np.ones(n, sample.rows.dtype)
     plain = dataclasses.replace(sample, weights=weights, log_weights=None)
-    return pad_rows(plain, _SUMS * row_cost(n, fft=fft))
+    return pad_rows(plain, _SUMS * route.row_cost(n))

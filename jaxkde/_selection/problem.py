@@ -1,24 +1,26 @@
 """What a criterion is built from: the rows with their ties dealt with, their scale and limits."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import poison
-from jaxkde._bandwidth import deviations, is_valid
-from jaxkde._sample import clean, is_sound
+from jaxkde._engines.interface import Engine, Rows
+from jaxkde._inputs.sample import Sample, clean, is_sound
+from jaxkde._numerics.factors import deviations, is_valid
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.tracing import constant, poison
 from jaxkde._selection.copies import merge_copies
 from jaxkde._selection.limits import Limits, add_floor
-from jaxkde._selection.plan import Plan, Request
+from jaxkde._selection.plan import Plan, Request, heavy_stage, light_stage
 from jaxkde._selection.reference import normal_ratio, oversmoothed_ratio
 from jaxkde._selection.result import Ties
 from jaxkde._summary.spread import robust_root
-from jaxkde._summary.tally import tally
+from jaxkde._summary.tally import may_hold_equal_rows, tally
 from jaxkde._summary.ties import Rounding, find_atoms, find_rounding, on_atoms
-from jaxkde._sums.engines import engine
-from jaxkde._sums.interface import Engine, Rows
 
 # Two rows of equal weight, allowing for rounding.
 LEAST_SIZE = 2 - 1e-5
@@ -53,16 +55,43 @@ class Problem(NamedTuple):
         return oversmoothed_ratio(self.n, len(self.root)) * self.root
 
 
+class _Clues(NamedTuple):
+    """What the search for copies needs, beside the problem."""
+
+    rounding: Rounding
+    sd: Array
+    floor: Array  # For rounding, and the user's.
+    stays: Array  # (d,): whether a column has an atom that could not be left out.
+    tied: Array  # Whether any rows can be copies.
+
+
 def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> Problem:
     """With `untie`, atoms are left out, copies count once, and rounding sets a floor.
 
     Rows closer than the factor `radius` are copies too.
     """
-    structure, floor = plan.structure, request.floor
-    ok = is_sound(request.sample, 2) & (request.init is None or is_valid(request.init))
-    ok &= floor is None or ((floor >= 0) & (floor < jnp.inf)).all()
-    x, w, bounds = clean(request.sample, ok)
-    counts, eps = request.sample.counts, float(jnp.finfo(x.dtype).eps)
+    plan = plan.basic
+    ok = np.True_ if request.init is None else _is_valid(constant(request.init), plan=plan)
+    problem, clues = _describe(request.sample, request.floor, ok, plan=plan, untie=untie)
+    if clues is None:
+        return problem
+    needed = clues.tied if radius is None else clues.tied | (radius[0, 0] > 0)
+    return cond_any(needed, lambda: _without_copies(problem, clues, radius, plan=plan), problem)
+
+
+@light_stage
+def _is_valid(init: Array, *, plan: Plan) -> Array:
+    return is_valid(init)
+
+
+@light_stage
+def _describe(
+    sample: Sample, floor: Array | None, ok: Array, *, plan: Plan, untie: bool
+) -> tuple[Problem, _Clues | None]:
+    structure = plan.structure
+    ok &= is_sound(sample, 2) & (floor is None or ((floor >= 0) & (floor < jnp.inf)).all())
+    x, w, bounds = clean(sample, ok)
+    counts, eps = sample.counts, float(jnp.finfo(x.dtype).eps)
     rows = given = Rows.of(x, w, bounds, counts)
 
     values = tally(x, w, counts)
@@ -80,41 +109,53 @@ def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> 
     step, regular = find_rounding(values, atoms, sd)
     step = step * _stretch(x, w) if plan.guard else jnp.zeros_like(step)
     least = max(_RESOLVED * eps, _FINEST) * sd
-    floor = None if floor is None else floor / plan.kernel_ratio
-    root, ok = _within_structure(root, step / 2, floor, plan)
-    ok &= 1 / given.own >= LEAST_SIZE
-
-    plain_own = rows.own
-    if untie:
-        least = jnp.where(regular, 0, least)  # There the floor stops any collapse.
-        rows, distinct = merge_copies(
-            rows, Rounding(step, regular), sd, least, radius, fft=plan.fft
-        )
-        # An atom that has to stay would draw its column's bandwidth down to nothing.
-        stays = hit.any(1) & ~left_out
-        held = jnp.maximum(step / 2, jnp.where(stays, normal_ratio(1 / rows.own, len(x)) * sd, 0))
-        floor = held if floor is None else jnp.maximum(floor, held)
-    else:
-        least, distinct = jnp.maximum(least, step / 2), jnp.array(True)
-    widths = jnp.maximum(bounds.width, 0 if floor is None else floor) if bounds else None
+    root, spread = _within_structure(root, step / 2, floor, plan)
+    ok = spread & (1 / given.own >= LEAST_SIZE)
 
     ties = Ties(
         step=jnp.where(regular, step, 0),
-        copies=jnp.where(distinct, 1, rows.own / plain_own),
+        copies=jnp.ones((), x.dtype),
         atom=jnp.where(hit.any(1), atoms[:, 0], 0),
         atom_share=jnp.where(x == atoms[:, :1], w[None], 0).sum(1),
         left_out=jnp.where(hit.any(0) & left_out, w, 0).sum(),
     )
-    return Problem(
-        given,
-        engine(rows, fft=plan.fft),
-        centre,
-        root * poison(ok, x.dtype),
-        jnp.where(regular, step, 0),
-        Limits(floor, least, widths),
-        stop_gradient(ties),
-        ok,
+    clues = None
+    if untie:
+        least = jnp.where(regular, 0, least)  # There the floor stops any collapse.
+        floor = step / 2 if floor is None else jnp.maximum(floor, step / 2)
+        tied = (step > 0).any() | may_hold_equal_rows(values, x.shape[1])
+        clues = _Clues(Rounding(step, regular), sd, floor, hit.any(1) & ~left_out, tied)
+        limits = _limits(rows, clues, least)
+    else:
+        limits = _limits_above(floor, jnp.maximum(least, step / 2), rows)
+    sums = plan.route.engine(rows._replace(labels=rows.numbers))
+    root *= poison(ok, x.dtype)
+    return Problem(given, sums, centre, root, ties.step, limits, stop_gradient(ties), ok), clues
+
+
+@heavy_stage
+def _without_copies(
+    problem: Problem, clues: _Clues, radius: Array | None, *, plan: Plan
+) -> Problem:
+    plain, least = problem.sums.rows, problem.limits.least
+    rows, distinct = merge_copies(plain, clues.rounding, clues.sd, least, radius, plan.route)
+    copies = stop_gradient(jnp.where(distinct, 1, rows.own / plain.own))
+    return problem._replace(
+        sums=plan.route.engine(rows),
+        limits=_limits(rows, clues, least),
+        ties=dataclasses.replace(problem.ties, copies=copies),
     )
+
+
+def _limits(rows: Rows, clues: _Clues, least: Array) -> Limits:
+    # An atom that has to stay would draw its column's bandwidth down to nothing.
+    held = jnp.where(clues.stays, normal_ratio(1 / rows.own, len(least)) * clues.sd, 0)
+    return _limits_above(jnp.maximum(clues.floor, held), least, rows)
+
+
+def _limits_above(floor: Array | None, least: Array, rows: Rows) -> Limits:
+    bounds = rows.bounds
+    return Limits(floor, least, bounds and jnp.maximum(bounds.width, 0 if floor is None else floor))
 
 
 def _within_structure(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import holds_values
-from jaxkde._pytrees import pytree
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import holds_values
 
 
 class Status(enum.IntEnum):

@@ -4,13 +4,14 @@
 2. A criterion other than "auto" has no sound minimum: solve for "auto".
 3. The data are too wide for an FFT lattice: solve again with exact sums.
 
-Each program is compiled apart, so that an eager call waits only for those it needs.
+The flow joins compiled stages. Where it can see their results, as in an eager call or its `grad`,
+it runs in Python and compiles only the stages that it reaches. Otherwise it is one program.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +19,16 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import Numeric, is_staged, is_traced
-from jaxkde._lanes import choose, repeat, when
+from jaxkde._engines.choice import EXACT
+from jaxkde._numerics import devices
+from jaxkde._numerics.lanes import choose, cond_any
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
 from jaxkde._selection.criteria import recipe_for
 from jaxkde._selection.descent import Method
-from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.plan import Plan, Request
 from jaxkde._selection.result import Reason, Selection, Status, first_of
 from jaxkde._selection.solve import Found, find_near_copies, solve, value_at
-from jaxkde._sums.devices import compiled
 
 # With this much weight wrapped around a lattice, false pairs put a few percent into the gradient.
 _TOO_MUCH_WRAPPED = 0.01
@@ -34,33 +36,28 @@ _TOO_MUCH_WRAPPED = 0.01
 _MOST_EXACT_ROWS = 2**15
 
 
-class _Programs(NamedTuple):
-    solve: Callable[..., Found]
-    find_near_copies: Callable[..., Array]
-    value_at: Callable[..., Array]
-    whole: Callable[[Request], Selection]
+def search(request: Request, plan: Plan) -> Selection:
+    if is_staged() or is_traced(constant(request)) or devices.has_mesh():
+        return (_recent_program if plan.is_own else _standing_program)(plan)(request)
+    return _search(request, plan)
 
 
-def search(request: Request, plan: Plan, *, traced: bool) -> Selection:
-    return _programs(plan).whole(request) if traced else _search(request, plan=plan)
-
-
-def _search(request: Request, *, plan: Plan) -> Selection:
+def _search(request: Request, plan: Plan) -> Selection:
     found = _with_fallback(request, plan)
-    if plan.fft and len(request.sample.rows) <= _MOST_EXACT_ROWS:
+    if plan.route.fft and len(request.sample.rows) <= _MOST_EXACT_ROWS:
         wrapped, status = _visible((found.wrapped, found.selection.status))
         unsure = (wrapped > _TOO_MUCH_WRAPPED) | (status == Status.UNRESOLVED)
-        exact = plan._replace(fft=False)
+        exact = plan._replace(route=EXACT)
         found = _redo(unsure, lambda request: _with_fallback(request, exact), request, found)
     return found.selection
 
 
 def _with_fallback(request: Request, plan: Plan) -> Found:
-    recipe, programs = recipe_for(plan.criterion), _programs(plan)
+    recipe = recipe_for(plan.criterion)
     if recipe.untie and plan.guard:
         found = _merging_near_copies(request, plan)
     else:
-        found = programs.solve(request, None)
+        found = solve(request, None, plan)
     if not (plan.guard and recipe.falls_back):
         return found
     default = plan._replace(criterion="auto", method=Method(plan.structure))
@@ -77,7 +74,7 @@ def _with_fallback(request: Request, plan: Plan) -> Found:
         selection = dataclasses.replace(
             found.selection,
             bandwidth=bandwidth,
-            value=programs.value_at(request, bandwidth),
+            value=value_at(request, bandwidth, plan),
             status=first_of((invalid, Status.INVALID), otherwise=found.selection.status),
             ties=ties,
         )
@@ -90,29 +87,33 @@ def _with_fallback(request: Request, plan: Plan) -> Found:
 
 
 def _merging_near_copies(request: Request, plan: Plan) -> Found:
-    programs = _programs(plan)
-    if not (is_traced(request) or is_staged()):
-        found = programs.solve(request, None)
-        if found.fine and np.any(radius := programs.find_near_copies(request, found.last)):
-            return programs.solve(request, radius)
-        return found
+    def radius_of(found: Found) -> Array:
+        return find_near_copies(request, found.last, plan)
+
+    if not is_staged():
+        found = solve(request, None, plan)
+        if not is_traced(found.fine):  # A user's optimiser may bring in lanes of its own.
+            if found.fine and np.any(radius := radius_of(found)):
+                return solve(request, radius, plan)
+            return found
 
     # The same as a loop, so that `solve` is compiled once.
-    def turn(state: tuple[Found, Array, Array]) -> tuple[Found, Array, Array]:
-        _, radius, _ = state
-        found, first = programs.solve(request, radius), radius[0, 0] == 0
-        look = functools.partial(programs.find_near_copies, request, found.last)
-        radius = when(first & found.fine, look, radius)
+    def turn(radius: Array) -> tuple[Found, Array, Array]:
+        found, first = solve(request, radius, plan), radius[0, 0] == 0
+        radius = cond_any(first & found.fine, lambda: radius_of(found), radius)
         return found, radius, first & (radius[0, 0] > 0)
 
+    def step(state: tuple[Found, Array, Array], _: None) -> tuple[Any, None]:
+        return cond_any(state[2], lambda: turn(state[1]), state), None
+
     none = jnp.zeros((plan.structure.d,) * 2, request.sample.rows.dtype)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(programs.solve, request, none))
-    return repeat(turn, (blank, none, jnp.array(True)), lambda state: state[2], 2)[0]
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: solve(request, none, plan)))
+    return jax.lax.scan(step, (blank, none, jnp.array(True)), length=2)[0][0]
 
 
 def _reject_near_copies(request: Request, found: Found, default: Plan) -> Found:
     result = found.selection
-    groups = _programs(default).find_near_copies(request, found.last)[0, 0] > 0
+    groups = find_near_copies(request, found.last, default)[0, 0] > 0
     groups &= result.status != Status.FALLBACK
     result = dataclasses.replace(
         result,
@@ -127,7 +128,7 @@ def _redo(
 ) -> Found:
     if is_traced(needed):  # Under vmap, a lane that does not need it must take no NaN from it.
         request = choose(needed, request, stop_gradient(request))
-    return when(needed, lambda: run(request), found)
+    return cond_any(needed, lambda: run(request), found)
 
 
 def _visible(arrays: Any) -> Any:
@@ -135,17 +136,9 @@ def _visible(arrays: Any) -> Any:
     return arrays if is_traced(arrays) else jax.device_get(arrays)
 
 
-def _programs(plan: Plan) -> _Programs:
-    own = callable(plan.criterion) or plan.method.optimizer is not DEFAULT_OPTIMIZER
-    return (_recent_programs if own else _standing_programs)(plan)
+def _compile(plan: Plan) -> Callable[[Request], Selection]:
+    return compiled()(functools.partial(_search, plan=plan))
 
 
-def _compile(plan: Plan) -> _Programs:
-    stages = solve, find_near_copies, value_at, _search
-    return _Programs(*(compiled()(functools.partial(stage, plan=plan)) for stage in stages))
-
-
-_standing_programs = functools.cache(_compile)
-# A loop may make a new criterion or optimiser for each call. Keeping every program would soon
-# exhaust the process's memory maps.
-_recent_programs = functools.lru_cache(maxsize=12)(_compile)
+_standing_program = functools.cache(_compile)
+_recent_program = functools.lru_cache(maxsize=12)(_compile)  # As for `solve._own_program`.

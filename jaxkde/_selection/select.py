@@ -8,24 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkde._arrays import (
-    ArrayLike,
-    Numeric,
-    cast,
-    check_choice,
-    check_fits,
-    inspect,
-    is_staged,
-    is_traced,
-    numeric,
-)
-from jaxkde._bandwidth import read_bandwidth
-from jaxkde._box import BoxLike
-from jaxkde._frame import Frame
-from jaxkde._interrupt import on_another_thread
+from jaxkde._engines.choice import EXACT, Route, choose_route, is_too_many_for_exact
+from jaxkde._inputs.arrays import ArrayLike, cast, check_choice, check_fits, inspect, numeric
+from jaxkde._inputs.bandwidth import read_bandwidth
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.precision import check_clusters, check_precision
+from jaxkde._inputs.sample import Sample, read_sample
 from jaxkde._kernels import Kernel, read_kernel
-from jaxkde._precision import check_clusters, check_precision
-from jaxkde._sample import Sample, read_sample
+from jaxkde._numerics import devices
+from jaxkde._numerics.interrupt import on_another_thread
+from jaxkde._numerics.tracing import Numeric, is_staged, is_traced
 from jaxkde._selection.criteria import RECIPES, recipe_for
 from jaxkde._selection.degenerate import check_shape, explain
 from jaxkde._selection.descent import MAX_STEPS, Method
@@ -36,7 +29,6 @@ from jaxkde._selection.progress import progress_bar
 from jaxkde._selection.result import Selection, Status, first_of
 from jaxkde._selection.search import search
 from jaxkde._selection.structure import STRUCTURES, Structure
-from jaxkde._sums.engines import uses_fft
 
 # A trace has an entry for every step that may be taken, and each costs time even if it is not.
 _MOST_TRACED_STEPS = 10**6
@@ -121,7 +113,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     criterion, structure, method, floor, optimizer, init, max_steps, guard, trace, progress = (
         options
     )
-    n, d = sample.rows.shape
+    d = sample.rows.shape[1]
     shape = Structure(structure, d, sample.bounded)
     check_shape(sample, shape, floored=floor is not None)
     check_fits((_MATRICES_HELD, d, d), f"a search in {d:,} columns", "give a bandwidth")
@@ -134,33 +126,40 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     if guard and criterion != "normal":
         check_clusters(sample, frame)
 
-    # The FFT keeps more digits than exact sums do for a table of very many observations.
-    if sample.counts is not None:
-        n = max(n, int(inspect(lambda xp, counts: counts.sum(), sample.counts) or 0))
-    fft = uses_fft(method, n, d, bounded=sample.bounds is not None)
-    fft &= not recipe_for(criterion).by_rows
-    rows = as_given(sample, frame) if callable(criterion) else padded(sample, fft=fft)
-    request = Request(rows, init, floor)
+    route, ratio = _route(sample, criterion, method), kernel.canonical_ratio(d)
+    rows = as_given(sample, frame) if callable(criterion) else padded(sample, route)
+    request = Request(rows, init, None if floor is None else floor / ratio)
     traced = is_traced(request) or is_staged()
     progress = bool(progress) and not traced
     max_steps = min(int(max_steps), np.iinfo(np.int32).max)
     descent = Method(
         shape, optimizer or DEFAULT_OPTIMIZER, max_steps, bool(guard), bool(trace), progress
     )
-    plan = Plan(
-        criterion, fft, descent, bool(guard), kernel.canonical_ratio(d), not frame.event_shape
-    )
+    plan = Plan(criterion, route, descent, bool(guard), ratio, not frame.event_shape)
     if progress:
         with progress_bar() as finish:
-            result = on_another_thread(lambda: search(request, plan, traced=False))
+            result = on_another_thread(lambda: search(request, plan))
             finish(result.steps, result.value)
     else:
-        result = search(request, plan, traced=traced)
+        result = search(request, plan)
     if not is_traced(result) and int(result.status) == Status.INVALID:
         explain(sample, frame, shape, own=callable(criterion))
     if guard:
         result = _if_resolved(result, sample)
     return result if callable(criterion) else _with_atoms_in_users_units(result, frame)
+
+
+def _route(sample: Sample, criterion: str | UsersCriterion, method: str) -> Route:
+    (n, d), counts = sample.rows.shape, sample.counts
+    # The FFT keeps more digits than exact sums do for a table of very many observations.
+    total = n if counts is None else max(n, int(inspect(lambda xp, c: c.sum(), counts) or 0))
+    route = choose_route(method, total, d, bounded=sample.bounds is not None)
+    if recipe_for(criterion).by_rows:
+        return EXACT
+    # Only the default is steadied against the noise of a subset. Drawing one would gather shards.
+    if route.is_exact and method == criterion == "auto" and devices.count() == 1:
+        return Route(subsampled=is_too_many_for_exact(n))
+    return route
 
 
 def _if_resolved(result: Selection, sample: Sample) -> Selection:

@@ -1,21 +1,24 @@
-"""One criterion on one engine, as a compiled program: pose the problem, minimise, and report."""
+"""One criterion on one engine: pose the problem, minimise, and report."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._arrays import poison
-from jaxkde._bandwidth import is_wider
-from jaxkde._lanes import when
+from jaxkde._numerics.factors import is_wider
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import constant, poison
+from jaxkde._selection import driver, near_copies
 from jaxkde._selection.criteria import recipe_for
 from jaxkde._selection.criteria.amise import Estimate, variance
 from jaxkde._selection.cross_validation import too_few_neighbours
-from jaxkde._selection.driver import Criterion, Minimum, minimise
-from jaxkde._selection.near_copies import deepest, group_radius, may_resolve_groups
-from jaxkde._selection.plan import Plan, Request
+from jaxkde._selection.driver import Criterion, Minimum
+from jaxkde._selection.plan import Plan, Request, heavy_stage, light_stage
 from jaxkde._selection.problem import Problem, pose
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.result import Reason, Selection, Status, Trace, first_of
@@ -31,23 +34,139 @@ class Found(NamedTuple):
     wrapped: Array  # The weight that an FFT lattice for the bandwidth cannot hold.
 
 
-def solve(request: Request, radius: Array | None, *, plan: Plan) -> Found:
+class _Outcome(NamedTuple):
+    """Of a descent, or of an `Estimate`."""
+
+    factor: Array
+    value: Array
+    minimum: Minimum | None
+    fault: Array  # The `Reason` to reject it, or NONE.
+    widened: Array | bool = False
+    trace: Trace | None = None
+
+
+def solve(request: Request, radius: Array | None, plan: Plan) -> Found:
     """`radius` is as for `pose`."""
-    recipe = recipe_for(plan.criterion)
-    untie = recipe.untie and plan.guard
+    untie = recipe_for(plan.criterion).untie and plan.guard
     problem = pose(request, radius, plan, untie=untie)
-    criterion, ok, trace = recipe.build(problem, plan), problem.ok, None
+    optimise = _own_program(_optimise, plan) if plan.is_own else _optimise
+    outcome = optimise(problem, request.init, plan=plan)
+    selection, last, sparse, ok, fine, suspect = _report(problem, outcome, plan=plan.standard)
+
+    problem, last, factor = constant((problem, last, outcome.factor))
+    if untie:
+        look = functools.partial(
+            near_copies.look_deeper, problem, last, sparse, ok, plan=plan.basic
+        )
+        last, fine = cond_any(suspect, look, (last, fine))
+    wrapped = _wrapped(problem, factor, ok, plan=plan.basic) if plan.route.fft else jnp.float32(0)
+    return Found(selection, last, fine, wrapped)
+
+
+def find_near_copies(request: Request, last: Array, plan: Plan) -> Array:
+    """The radius of the near copies that the factor `last` resolves, or 0."""
+    problem = pose(constant(request), None, plan, untie=True)
+    return near_copies.group_radius(problem, last, plan=plan.basic)
+
+
+def value_at(request: Request, bandwidth: Array, plan: Plan) -> Array:
+    """The plan's criterion, at a bandwidth that another has chosen."""
+    problem = pose(request, None, plan, untie=recipe_for(plan.criterion).untie)
+    value = _own_program(_value_at, plan) if plan.is_own else _value_at
+    return value(problem, bandwidth, plan=plan)
+
+
+def _optimise(problem: Problem, init: Array | None, *, plan: Plan) -> _Outcome:
+    criterion, fault = recipe_for(plan.criterion).build(problem, plan), jnp.int32(Reason.NONE)
     if isinstance(criterion, Estimate):
-        factor, value, steps = criterion.factor, criterion.amise, jnp.int32(0)
-        status = first_of((criterion.widened, Status.WIDENED), otherwise=Status.CONVERGED)
-        last, reason = stop_gradient(factor), jnp.int32(Reason.NONE)
+        return _Outcome(criterion.factor, criterion.amise, None, fault, criterion.widened)
+    descend, conclude = _descend, _conclude
+    if plan.is_own:
+        descend, conclude = descend.__wrapped__, conclude.__wrapped__  # type: ignore[attr-defined]
+    minimum, trace = descend(
+        *constant((criterion, problem, init)), plan=plan._replace(criterion="auto")
+    )
+    factor, value = conclude(criterion, problem, minimum, plan=plan.basic)
+    if plan.guard and criterion.diagnose is not None:
+        inputs = constant((criterion.diagnose, minimum.last))
+        fault = cond_any(minimum.rested, lambda: _apply(*inputs, plan=plan.basic), fault)
+    return _Outcome(factor, value, minimum, fault, trace=trace)
+
+
+def _value_at(problem: Problem, bandwidth: Array, *, plan: Plan) -> Array:
+    criterion = recipe_for(plan.criterion).build(problem, plan)
+    assert isinstance(criterion, Criterion)
+    if plan.is_own:
+        return criterion.value(plan.factor(bandwidth))
+    return _apply(criterion.value, _factor(bandwidth, plan=plan.standard), plan=plan.basic)
+
+
+# A user's criterion or optimiser may close over traced values, which a stage must not. And a loop
+# may make a new one for each call, whose programs would soon exhaust the process's memory maps.
+@functools.lru_cache(maxsize=12)
+def _own_program(function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    program = compiled()(functools.partial(function, plan=plan))
+    return lambda *arrays, plan: program(*arrays)
+
+
+@heavy_stage
+def _descend(
+    criterion: Criterion, problem: Problem, init: Array | None, *, plan: Plan
+) -> tuple[Minimum, Trace | None]:
+    start = criterion.start if init is None else plan.structure.restrict(plan.factor(init))
+    minimum, path = driver.minimise(criterion, problem.sums, problem.limits, start, plan)
+    if path is None:
+        return minimum, None
+
+    def visit(value: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
+        value = cond_any(entry[0] <= minimum.steps, lambda: criterion.value(entry[1]), value)
+        return value, value
+
+    values = jax.lax.scan(visit, jnp.zeros((), path.dtype), (jnp.arange(len(path)), path))[1]
+    return minimum, Trace(jax.vmap(plan.bandwidth)(path), values)
+
+
+@heavy_stage
+def _conclude(
+    criterion: Criterion, problem: Problem, minimum: Minimum, *, plan: Plan
+) -> tuple[Array, Array]:
+    """The factor and the criterion there, with their derivatives."""
+    structure, limits = plan.structure, problem.limits
+    safe = limits.apply(normal_ratio(problem.n, structure.d) * problem.root, structure)[0]
+    factor = driver.differentiable(minimum, criterion, problem.sums, limits, safe, plan)
+    return factor, criterion.value(factor)
+
+
+@heavy_stage
+def _apply(function: Callable[[Array], Array], factor: Array, *, plan: Plan) -> Array:
+    return function(factor)
+
+
+@light_stage
+def _factor(bandwidth: Array, *, plan: Plan) -> Array:
+    return plan.factor(bandwidth)
+
+
+@light_stage
+def _wrapped(problem: Problem, factor: Array, ok: Array, *, plan: Plan) -> Array:
+    return jnp.where(ok, problem.sums.near(factor).wrapped, 0).astype(jnp.float32)
+
+
+@light_stage
+def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> tuple[Any, ...]:
+    """The selection and the last factor; and whether its kernels hold few rows, it is valid, it may
+    be resolving near copies, and a finer one may be better.
+    """
+    factor, value, minimum = outcome[:3]
+    ok, last, steps = problem.ok, stop_gradient(factor), jnp.int32(0)
+    if minimum is None:
+        status = first_of((outcome.widened, Status.WIDENED), otherwise=Status.CONVERGED)
+        reason = jnp.int32(Reason.NONE)
     else:
-        end = _descend(criterion, problem, request.init, plan)
-        factor, last, steps, value = end.factor, end.last, end.steps, criterion.value(end.factor)
-        status, reason = _verdict(end, criterion, problem, plan)
-        trace = _trace(end, criterion, plan)
+        last, steps = stop_gradient(minimum.last), minimum.steps
+        status, reason = _verdict(minimum, outcome.fault, problem, plan)
         # A criterion that is not finite even at the start is broken. No fallback should hide that.
-        ok &= ~((end.status == Status.COLLAPSED) & (steps == 0) & problem.limits.allows(last))
+        ok &= ~((minimum.status == Status.COLLAPSED) & (steps == 0) & problem.limits.allows(last))
     ok &= plan.can_store(factor) | (status == Status.COLLAPSED)
 
     # NaN has to come straight from the inputs, because the search hides them from the gradient.
@@ -55,71 +174,31 @@ def solve(request: Request, radius: Array | None, *, plan: Plan) -> Found:
     nan = (jnp.where(ok, 0, x.sum(0) + w) * poison(ok, x.dtype)).sum()
     status = first_of((~ok, Status.INVALID), otherwise=status)
     reason = first_of((~ok, Reason.NONE), otherwise=reason)
-    bandwidth = plan.bandwidth(factor) + nan
-    selection = Selection(bandwidth, value + nan, steps, status, reason, trace, problem.ties)
+    bandwidth, (trace, ties) = (
+        plan.bandwidth(factor) + nan,
+        stop_gradient((outcome.trace, problem.ties)),
+    )
+    selection = Selection(bandwidth, value + nan, steps, status, reason, trace, ties)
 
     problem, factor, value = stop_gradient((problem, factor, value))
     # The value of "auto" is LSCV, and −LSCV / V counts the rows that share a kernel.
     neighbours = -value / variance(factor, problem.n)
-    sparse = plan.criterion == "auto" and neighbours < too_few_neighbours(problem.n, len(x))
-    if untie:
-        last = deepest(problem, last)
-    wrapped = jnp.where(ok, problem.sums.near(factor).wrapped, 0).astype(x.dtype)
-    return Found(selection, last, ok & may_resolve_groups(problem, last, sparse), wrapped)
+    sparse = (neighbours < too_few_neighbours(problem.n, len(x))) & (plan.criterion == "auto")
+    fine = ok & near_copies.may_resolve_groups(problem, last, sparse)
+    return selection, last, sparse, ok, fine, near_copies.may_go_deeper(problem, last)
 
 
-def find_near_copies(request: Request, last: Array, *, plan: Plan) -> Array:
-    """The radius of the near copies that the factor `last` resolves, or 0."""
-    problem = pose(stop_gradient(request), None, plan, untie=True)
-    return group_radius(problem, last)
-
-
-def value_at(request: Request, bandwidth: Array, *, plan: Plan) -> Array:
-    """The plan's criterion, at a bandwidth that another has chosen."""
-    recipe = recipe_for(plan.criterion)
-    criterion = recipe.build(pose(request, None, plan, untie=recipe.untie), plan)
-    assert isinstance(criterion, Criterion)
-    return criterion.value(plan.factor(bandwidth))
-
-
-def _descend(criterion: Criterion, problem: Problem, init: Array | None, plan: Plan) -> Minimum:
-    structure, limits = plan.structure, problem.limits
-    start = criterion.start if init is None else structure.restrict(plan.factor(init))
-    safe = limits.apply(normal_ratio(problem.n, structure.d) * problem.root, structure)[0]
-    return minimise(criterion, problem.sums, limits, start, safe, plan)
-
-
-def _verdict(
-    end: Minimum, criterion: Criterion, problem: Problem, plan: Plan
-) -> tuple[Array, Array]:
+def _verdict(end: Minimum, fault: Array, problem: Problem, plan: Plan) -> tuple[Array, Array]:
     """The status, and the reason for it."""
     if not plan.guard:
         return end.status, jnp.int32(Reason.NONE)
-    rested = (end.status == Status.CONVERGED) | (end.status == Status.UNRESOLVED)
-    fault, judge = jnp.int32(Reason.NONE), criterion.judge
-    if judge is not None:
-        fault = when(rested, lambda: judge(end.last), fault)
     fault = first_of((end.status == Status.COLLAPSED, Reason.BELOW_RESOLUTION), otherwise=fault)
     remark = first_of(
-        (~rested, Reason.UNFINISHED if recipe_for(plan.criterion).falls_back else Reason.NONE),
+        (~end.rested, Reason.UNFINISHED if recipe_for(plan.criterion).falls_back else Reason.NONE),
         (problem.limits.binds(end.last), Reason.AT_FLOOR),
         (~is_wider(end.last, problem.oversmoothed / _REMARKABLE), Reason.FINE_STRUCTURE),
         otherwise=Reason.NONE,
     )
     unsound = fault != Reason.NONE
-    return first_of((unsound, Status.FALLBACK), otherwise=end.status), jnp.where(
-        unsound, fault, remark
-    )
-
-
-def _trace(end: Minimum, criterion: Criterion, plan: Plan) -> Trace | None:
-    if end.path is None:
-        return None
-
-    def visit(value: Array, entry: tuple[Array, Array]) -> tuple[Array, Array]:
-        value = when(entry[0] <= end.steps, lambda: stop_gradient(criterion.value(entry[1])), value)
-        return value, value
-
-    entries = jnp.arange(len(end.path)), end.path
-    values = jax.lax.scan(visit, jnp.zeros((), end.path.dtype), entries)[1]
-    return Trace(jax.vmap(plan.bandwidth)(end.path), values)
+    status = first_of((unsound, Status.FALLBACK), otherwise=end.status)
+    return status, jnp.where(unsound, fault, remark)

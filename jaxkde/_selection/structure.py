@@ -6,16 +6,18 @@ Inside the selector every factor is a (d, d) lower-triangular matrix, whatever i
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._bandwidth import deviations, factor_from_params
-from jaxkde._linalg import dot, norm, triangular_root
+from jaxkde._numerics.factors import deviations, factor_from_params
+from jaxkde._numerics.linalg import dot, norm, triangular_root
 
 STRUCTURES = ("full", "diagonal", "scalar")
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Structure:
     name: str

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._bandwidth import whiten
-from jaxkde._linalg import cholesky, diagonal, divide, dot, sqrt
-from jaxkde._sums.order import quantiles
-from jaxkde._sums.rows import extent, over_rows
+from jaxkde._numerics.factors import whiten
+from jaxkde._numerics.linalg import cholesky, diagonal, divide, dot, sqrt
+from jaxkde._numerics.order import quantiles
+from jaxkde._numerics.rows import extent, over_rows
 
 # Just inside the quartiles, so that equal weights do not balance exactly on a step of the ECDF.
 _LOWER_QUARTILE = 0.25 + 3e-5

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._sums import devices
-from jaxkde._sums.hashing import hash_values, scramble
-from jaxkde._sums.order import keys_of
+from jaxkde._numerics import devices
+from jaxkde._numerics.hashing import hash_values, scramble
+from jaxkde._numerics.order import keys_of
 
 # A column with more distinct values than this is too finely recorded for its step to matter.
 _BITS = 13
@@ -38,7 +38,7 @@ def tally(x: Array, w: Array, counts: Array | None) -> Tally:
 
     def one(column: Array) -> Tally:
         values, weight = column, counts
-        if len(column) > _SLOTS or devices.count() > 1:  # A sort would be slow, or would gather.
+        if _is_partial(len(column)):
             values, weight = _commonest_in_each_slot(column, counts)
         values = jnp.where(weight > 0, values, jnp.inf)
         return Tally(*jax.lax.sort((keys_of(values), values, weight), is_stable=False)[1:]).merged(
@@ -47,6 +47,15 @@ def tally(x: Array, w: Array, counts: Array | None) -> Tally:
 
     # Not vmap, which would hold index arrays for every column at once.
     return jax.lax.map(one, x)
+
+
+def may_hold_equal_rows(tally: Tally, n: int) -> Array | bool:
+    """Not if some column has no value twice. A tally of many rows is too partial to tell."""
+    return _is_partial(n) or (tally.counts > 1).any(1).all()
+
+
+def _is_partial(n: int) -> bool:
+    return n > _SLOTS or devices.count() > 1  # A sort would be slow, or would gather.
 
 
 def _commonest_in_each_slot(x: Array, counts: Array) -> tuple[Array, Array]:

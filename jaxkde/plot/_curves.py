@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkde._arrays import ArrayLike, numeric, widest
-from jaxkde._box import BoxLike
 from jaxkde._ecdf import ecdf_band
+from jaxkde._inputs.arrays import ArrayLike, numeric, widest
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.labels import column_names
 from jaxkde._kde import fit
-from jaxkde._labels import column_names
 from jaxkde._lscv import lscv
 from jaxkde._selection.result import Status
 from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label

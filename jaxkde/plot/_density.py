@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxkde._box import BoxLike
 from jaxkde._density.slices import marginal
 from jaxkde._density.tabulate import read_limits
-from jaxkde._frame import Frame, check_single
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.frame import Frame, check_single
+from jaxkde._inputs.weights import draw_rows
 from jaxkde._kde import KDE
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._weights import draw_rows
 from jaxkde.plot import _mesh
 from jaxkde.plot._axes import SHADE, alpha_for, current_axes, label, set_label
 

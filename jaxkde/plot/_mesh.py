@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxkde._bandwidth import widths
-from jaxkde._box import BoxLike
 from jaxkde._density.extent import MARGIN, default_size
 from jaxkde._density.tabulate import place_limits
+from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.weights import draw_rows
 from jaxkde._kde import KDE
-from jaxkde._weights import draw_rows
+from jaxkde._numerics.factors import widths
 
 # For one and two columns: the step between nodes that is wanted, in bandwidths; and the fewest and
 # the most nodes on an axis.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxkde._arrays import check_choice
+from jaxkde._inputs.arrays import check_choice
 from jaxkde.theory._normal_mixture import NormalMixture
 
 _Row = tuple[float, float, float]

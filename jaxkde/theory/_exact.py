@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._arrays import Numeric, nan_where_missing, poison
-from jaxkde._bandwidth import as_matrix, covariance, is_valid, to_factor
-from jaxkde._linalg import cholesky, dot
-from jaxkde._mixture import Mixture
-from jaxkde._sample import Sample, clean, is_sound
+from jaxkde._engines.choice import Route
+from jaxkde._engines.interface import Rows
+from jaxkde._inputs.sample import Sample, clean, is_sound
+from jaxkde._numerics.factors import as_matrix, covariance, is_valid, to_factor
+from jaxkde._numerics.linalg import cholesky, dot
+from jaxkde._numerics.mixture import Mixture
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import over_rows
+from jaxkde._numerics.tracing import Numeric, nan_where_missing, poison
 from jaxkde._selection.criteria.risk import least_risk
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.structure import Structure
-from jaxkde._sums.devices import compiled
-from jaxkde._sums.engines import engine
-from jaxkde._sums.interface import Rows
-from jaxkde._sums.rows import over_rows
 
 
 class Components(NamedTuple):
@@ -45,30 +45,30 @@ def _ready(
     return _Ready(Mixture(weights, means.T, parts.covariances * spoil), n * spoil, factor, spoil)
 
 
-def _at(points: Array, ready: _Ready, function: Callable[[Array], Array]) -> Array:
+def _at(points: Array, cleaned: _Ready, function: Callable[[Array], Array]) -> Array:
     """`function` of the points as columns: 0 at an infinite one, and NaN at a missing one."""
-    y = points.reshape(-1, points.shape[-1]).T * ready.spoil
-    usable = jnp.isfinite(y).all(0) | jnp.isnan(ready.spoil)
+    y = points.reshape(-1, points.shape[-1]).T * cleaned.spoil
+    usable = jnp.isfinite(y).all(0) | jnp.isnan(cleaned.spoil)
     values = jnp.where(usable, function(jnp.where(usable[None], y, 0)), 0)
     return (values + nan_where_missing(y)).reshape(points.shape[:-1])
 
 
 @compiled(per_row=True)
 def pdf(points: Array, parts: Components) -> Array:
-    ready = _ready(parts)
-    return _at(points, ready, ready.mixture.pdf)
+    cleaned = _ready(parts)
+    return _at(points, cleaned, cleaned.mixture.pdf)
 
 
 @compiled(per_row=True)
 def bias(points: Array, parts: Components, bandwidth: Array) -> Array:
-    ready = _ready(parts, bandwidth=bandwidth)
-    return _at(points, ready, lambda y: ready.mixture.bias(y, ready.factor))
+    cleaned = _ready(parts, bandwidth=bandwidth)
+    return _at(points, cleaned, lambda y: cleaned.mixture.bias(y, cleaned.factor))
 
 
 @compiled(per_row=True)
 def variance(points: Array, parts: Components, n: Array, bandwidth: Array) -> Array:
-    ready = _ready(parts, n, bandwidth)
-    return _at(points, ready, lambda y: ready.mixture.variance(y, ready.factor, ready.n))
+    cleaned = _ready(parts, n, bandwidth)
+    return _at(points, cleaned, lambda y: cleaned.mixture.variance(y, cleaned.factor, cleaned.n))
 
 
 @compiled("count")
@@ -80,12 +80,14 @@ def draw(key: Array, parts: Components, *, count: int) -> Array:
     return means[which] + (jax.vmap(cholesky)(covariances)[which] * noise).sum(-1)
 
 
-@compiled("fft")
-def ise(sample: Sample, offset: Array, parts: Components, bandwidth: Array, *, fft: bool) -> Array:
+@compiled("route")
+def ise(
+    sample: Sample, offset: Array, parts: Components, bandwidth: Array, *, route: Route
+) -> Array:
     """∫f̂² − 2∫f̂f + ∫f², where the rows' origin is `offset` from the means'."""
     mixture, _, factor, spoil = _ready(parts, bandwidth=bandwidth, ok=is_sound(sample, 1))
     x, w, _ = clean(sample, spoil == 1, jnp.result_type(spoil, sample.rows))
-    sums = engine(Rows.of(x, w, None), fft=fft)
+    sums = route.engine(Rows.of(x, w, None))
     square = CrossValidation(jnp.zeros_like(w[0]), sums.rows.own).value(sums, factor)
     smoothed = mixture._replace(means=mixture.means - offset[None]).smoothed(factor)
     cross = over_rows(lambda x, w, smoothed: dot(smoothed.pdf(x), w), x, w, smoothed)

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxkde._arrays import ArrayLike, Numeric, cast, check_choice, inspect, numeric, read_shape
-from jaxkde._bandwidth import read_bandwidth
-from jaxkde._frame import Frame, read_points
-from jaxkde._labels import check_rows
-from jaxkde._padding import at_points, draws, pad_rows
-from jaxkde._precision import check_precision
-from jaxkde._sample import read_sample
+from jaxkde._engines.choice import choose_route
+from jaxkde._inputs.arrays import ArrayLike, cast, check_choice, inspect, numeric, read_shape
+from jaxkde._inputs.bandwidth import read_bandwidth
+from jaxkde._inputs.frame import Frame, read_points
+from jaxkde._inputs.labels import check_rows
+from jaxkde._inputs.padding import at_points, draws, pad_rows
+from jaxkde._inputs.precision import check_precision
+from jaxkde._inputs.sample import read_sample
+from jaxkde._numerics.tracing import Numeric
 from jaxkde._selection.structure import STRUCTURES, Structure
-from jaxkde._sums.engines import row_cost, uses_fft
 from jaxkde.theory import _exact
 from jaxkde.theory._exact import Components
 
@@ -104,11 +105,11 @@ class NormalMixture:
         if d != frame.origin.shape[1]:
             raise ValueError(f"data has {d} column(s), but the mixture {frame.origin.shape[1]}.")
         offset = (own.origin - frame.origin).sum(0)
-        fft = uses_fft(method, n, d, bounded=False)
+        route = choose_route(method, n, d, bounded=False)
         bandwidth = read_bandwidth(bandwidth, own)
         bandwidth, _ = check_precision(sample, bandwidth)
-        sample = pad_rows(sample, row_cost(n, fft=fft) + _cost(parts), (parts, bandwidth))
-        return _exact.ise(sample, offset, parts, bandwidth, fft=fft)
+        sample = pad_rows(sample, route.row_cost(n) + _cost(parts), (parts, bandwidth))
+        return _exact.ise(sample, offset, parts, bandwidth, route=route)
 
     def mise(self, n: ArrayLike, bandwidth: ArrayLike) -> Array:
         """E ∫(f̂ − f)²."""
@@ -162,7 +163,7 @@ def _at(function: Callable[..., Array], points: Numeric, parts: Components, *res
 
 
 def _cost(parts: Components) -> int:
-    """The work for one point, in the units of `_padding`."""
+    """The work for one point, in the units of `padding`."""
     return 32 * parts.covariances.size
 
 

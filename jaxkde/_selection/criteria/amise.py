@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import log_det, log_roughness
+from jaxkde._numerics.factors import log_det, log_roughness
 
 
 class Estimate(NamedTuple):

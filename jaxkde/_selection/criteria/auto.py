@@ -8,26 +8,25 @@ unless H is larger than any density calls for, as SE would make it for a few doz
 grows as n^(4/(d+4)), so all three fade beside it, and the minimum tends to LSCV's.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxkde._bandwidth import deviations, log_det, whiten
-from jaxkde._linalg import diagonal
+from jaxkde._engines.interface import View
+from jaxkde._numerics.factors import deviations, log_det, whiten
+from jaxkde._numerics.linalg import diagonal
+from jaxkde._numerics.rows import extent
 from jaxkde._selection.anchor import anchor
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.driver import Criterion
 from jaxkde._selection.limits import add_floor
-from jaxkde._selection.plan import Plan
+from jaxkde._selection.plan import Plan, light_stage
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.reference import oversmoothed_ratio
 from jaxkde._selection.structure import Structure
-from jaxkde._sums.engines import engine
-from jaxkde._sums.interface import View
-from jaxkde._sums.rows import extent
 
 # b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
 # close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
@@ -45,21 +44,23 @@ class _Args(NamedTuple):
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
+    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
+    root = problem.root if plan.structure.size == 1 else anchor(problem, plan)
+    return _build(problem, root, plan=plan.basic)
+
+
+@light_stage
+def _build(problem: Problem, root: Array, *, plan: Plan) -> Criterion:
     structure, floor = plan.structure, problem.limits.floor
     assert floor is not None
-    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
-    root = problem.root if structure.size == 1 else anchor(problem, structure)
     anchored = add_floor(oversmoothed_ratio(problem.n, structure.d) * root, floor, structure)
-
-    def value(factor: Array) -> Array:
-        return CrossValidation.of(problem.given).value(engine(problem.given, fft=plan.fft), factor)
-
     # Two rows that are each spread evenly over a step δ differ by a variance of δ²/6 more.
     spread = problem.step / math.sqrt(6)
     ceiling = _ceiling(problem, add_floor(problem.oversmoothed, floor, structure))
     args = _Args(CrossValidation.of(problem.sums.rows), anchored, spread, ceiling)
-    loss = functools.partial(_loss, structure)
-    return Criterion(loss, args, anchored, value, flat=None, uses_view=True)
+    given = CrossValidation.of(problem.given), plan.route.engine(problem.given)
+    value = Partial(CrossValidation.value, *given)
+    return Criterion(Partial(_loss, structure), args, anchored, value, flat=None, uses_view=True)
 
 
 def _ceiling(problem: Problem, widest: Array) -> Array:

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import covariance, whiten
-from jaxkde._lanes import choose, when
-from jaxkde._linalg import cholesky, dot
-from jaxkde._mixture import Mixture
+from jaxkde._numerics.factors import covariance, whiten
+from jaxkde._numerics.lanes import choose, cond_any
+from jaxkde._numerics.linalg import cholesky, dot
+from jaxkde._numerics.mixture import Mixture
+from jaxkde._numerics.rows import over_rows
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.reference import normal_ratio
-from jaxkde._sums.rows import over_rows
 
 _MOST_COMPONENTS = 8
 _ITERATIONS = 40
@@ -56,7 +56,9 @@ def fit_mixture(problem: Problem) -> Mixture:
 
     def step(state: _Growth, slot: Array) -> tuple[_Growth, None]:
         enough = (slot == 0) | (rows.n >= least_rows * (slot + 1))
-        return when(enough & (state.rejected < _PATIENCE), lambda: grow(state, slot), state), None
+        return cond_any(
+            enough & (state.rejected < _PATIENCE), lambda: grow(state, slot), state
+        ), None
 
     slots = jnp.arange(min(max(len(w) // least_rows, 1), _MOST_COMPONENTS))
     one = Mixture(

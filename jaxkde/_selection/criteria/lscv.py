@@ -4,15 +4,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
+from jax.tree_util import Partial
 
-from jaxkde._lanes import when
-from jaxkde._linalg import diagonal
+from jaxkde._engines.interface import Engine, View
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.linalg import diagonal
 from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation, too_few_neighbours
 from jaxkde._selection.driver import Criterion
-from jaxkde._selection.plan import Plan
+from jaxkde._selection.plan import Plan, light_stage
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.result import Reason, first_of
-from jaxkde._sums.interface import Engine, View
 
 # Halving a sound bandwidth raises LSCV by at least this share of the rise in V. Copies of rows
 # cancel that rise.
@@ -20,25 +21,30 @@ _CLIMB = 0.6
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
+    return _build(problem, plan=plan.basic)
+
+
+@light_stage
+def _build(problem: Problem, *, plan: Plan) -> Criterion:
     sums, lscv = problem.sums, CrossValidation.of(problem.sums.rows)
     return Criterion(
-        _loss,
-        (lscv, stop_gradient(diagonal(problem.oversmoothed))),
+        Partial(_loss),
+        (lscv, diagonal(problem.oversmoothed)),
         problem.oversmoothed,
-        value=lambda factor: lscv.value(sums, factor),
+        value=Partial(CrossValidation.value, lscv, sums),
         flat=None,
         uses_view=True,
-        judge=lambda factor: _judge(*stop_gradient((lscv, sums)), factor),
+        diagnose=Partial(_diagnose, lscv, sums),
     )
 
 
 def _loss(factor: Array, view: View, args: tuple[CrossValidation, Array]) -> tuple[Array, Array]:
     lscv, oversmoothed = args
     criterion = lscv.scaled(view, factor)
-    return lscv.loss(criterion, oversmoothed), criterion.value
+    return lscv.loss(criterion, stop_gradient(oversmoothed)), criterion.value
 
 
-def _judge(lscv: CrossValidation, sums: Engine, factor: Array) -> Array:
+def _diagnose(lscv: CrossValidation, sums: Engine, factor: Array) -> Array:
     d = len(factor)
 
     def measure(state: tuple[Array, Array], shrink: Array) -> tuple[tuple[Array, Array], Array]:
@@ -47,7 +53,7 @@ def _judge(lscv: CrossValidation, sums: Engine, factor: Array) -> Array:
             narrow, wide = jax.lax.map(lambda at: lscv.over_variance(view, at), both)
             return narrow - wide * 2.0**-d >= _CLIMB * (1 - 2.0**-d), -wide
 
-        state = when(~state[0], halve, state)
+        state = cond_any(~state[0], halve, state)
         return state, state[1]
 
     start, shrinks = (jnp.array(False), 0 * lscv.own), jnp.array([1, MUCH_FINER], factor.dtype)

@@ -7,11 +7,11 @@ minimum is a multiple of S. A diagonal or scalar H has to be narrower, to allow 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import covariance, deviations, log_det, whiten
-from jaxkde._linalg import diagonal
+from jaxkde._numerics.factors import covariance, deviations, log_det, whiten
+from jaxkde._numerics.linalg import diagonal
 from jaxkde._selection.criteria.amise import Estimate, relative_amise, variance
 from jaxkde._selection.descent import Method, local_minimum
-from jaxkde._selection.plan import Plan
+from jaxkde._selection.plan import Plan, light_stage
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.structure import Structure
@@ -22,6 +22,11 @@ _COLLINEAR = 1e-3
 
 
 def build(problem: Problem, plan: Plan) -> Estimate:
+    return _build(problem, plan=plan.basic)
+
+
+@light_stage
+def _build(problem: Problem, *, plan: Plan) -> Estimate:
     structure, n = plan.structure, problem.n
     d = structure.d
     if structure.size == d * (d + 1) // 2:

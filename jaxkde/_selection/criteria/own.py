@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxkde._engines.interface import View
+from jaxkde._numerics.lanes import evaluate
 from jaxkde._selection.driver import Criterion
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.problem import Problem
-from jaxkde._sums.interface import View
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -28,9 +29,7 @@ def build(problem: Problem, plan: Plan) -> Criterion:
     constants = list(program.consts)
 
     def loss(factor: Array, _: View | None, constants: list[Array]) -> tuple[Array, Array]:
-        (value,) = jax.core.eval_jaxpr(program.jaxpr, constants, factor)
+        (value,) = evaluate(program, constants, factor)
         return value, value
 
-    return Criterion(
-        loss, constants, problem.oversmoothed, lambda factor: loss(factor, None, constants)[1]
-    )
+    return Criterion.of_rows(loss, constants, problem.oversmoothed)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import log_roughness, whiten
-from jaxkde._linalg import cholesky, dot, inverse
-from jaxkde._mixture import Mixture
+from jaxkde._numerics.factors import log_roughness, whiten
+from jaxkde._numerics.linalg import cholesky, dot, inverse
+from jaxkde._numerics.mixture import Mixture
 from jaxkde._selection.descent import Method, local_minimum
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.structure import Structure

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkde._bandwidth import covariance, log_det, log_roughness, whiten
-from jaxkde._linalg import cholesky, dot
+from jaxkde._engines.interface import View
+from jaxkde._numerics.factors import covariance, log_det, log_roughness, whiten
+from jaxkde._numerics.linalg import cholesky, dot
 from jaxkde._selection.criteria import plugin
+from jaxkde._selection.criteria.amise import Estimate
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.driver import Criterion
-from jaxkde._selection.plan import Plan
+from jaxkde._selection.plan import Plan, heavy_stage
 from jaxkde._selection.problem import Problem
-from jaxkde._sums.interface import View
 
 
 class _Args(NamedTuple):
@@ -28,11 +29,16 @@ class _Args(NamedTuple):
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
-    estimate, own = plugin.build(problem, plan), problem.sums.rows.own
+    return _build(problem, plugin.build(problem, plan), plan=plan.basic)
+
+
+@heavy_stage
+def _build(problem: Problem, estimate: Estimate, *, plan: Plan) -> Criterion:
+    own = problem.sums.rows.own
     pilot, square = estimate.pilot / math.sqrt(2), CrossValidation(jnp.zeros_like(own), own)
     view = problem.sums.near(pilot)
     args = _Args(view, square, pilot, square.over_variance(view, pilot))
-    return Criterion(_loss, args, estimate.factor, lambda factor: _loss(factor, None, args)[1])
+    return Criterion.of_rows(_loss, args, estimate.factor)
 
 
 def _loss(factor: Array, _: View | None, args: _Args) -> tuple[Array, Array]:

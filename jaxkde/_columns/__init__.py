@@ -1,0 +1,1 @@
+"""How a column's support shapes the kernel."""

@@ -1,0 +1,118 @@
+"""The support of all the columns together, and the two ways to fold a kernel into it.
+
+The folded density at x is the sum of the unfolded one over the images of x. The images tile all
+space, so the mass inside is 1 for any kernel and any bandwidth. That is `over_images`. A Gaussian
+whose bounded columns are uncorrelated with the rest can be folded a column at a time, by `locate`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._columns.interface import Column, Folding
+from jaxkde._columns.real import Real
+from jaxkde._columns.reflected import Reflected
+from jaxkde._numerics.factors import FAR, whiten
+from jaxkde._numerics.lanes import MOST_TURNS, up_to
+from jaxkde._numerics.linalg import diagonal
+from jaxkde._numerics.pytrees import pytree
+from jaxkde._numerics.tracing import Numeric
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bounds:
+    """A box, relative to the frame's origin. An open side is infinite."""
+
+    low: Numeric  # (d,)
+    high: Numeric  # (d,)
+    columns: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # The bounded ones.
+
+    @property
+    def width(self) -> Array:
+        return jnp.asarray(self.high) - self.low
+
+    def contain(self, x: Numeric) -> Numeric:
+        """Whether each of the columns (d, n) is in the box. False for NaN."""
+        return ((x >= self.low[:, None]) & (x <= self.high[:, None])).all(0)
+
+    def take(self, columns: list[int]) -> "Bounds | None":
+        kept = tuple(new for new, old in enumerate(columns) if old in self.columns)
+        index = np.array(columns)
+        return Bounds(self.low[index], self.high[index], kept) if kept else None
+
+    def column(self, k: int) -> Column:
+        return Reflected(self.low[k], self.high[k]) if k in self.columns else Real()
+
+    def each_column(self, compute: Callable[[Column], Any]) -> Any:
+        """Arrays (d, m), with each row from its own kind of column. A kind is computed once."""
+        bounded = np.isin(np.arange(len(self.low)), self.columns)[:, None]
+        reflected = compute(Reflected(self.low[:, None], self.high[:, None]))
+        return jax.tree.map(lambda a, b: jnp.where(bounded, a, b), reflected, compute(Real()))
+
+
+def fold(x: Array, bounds: Bounds) -> Array:
+    """The point of the box of which each of the columns (d, n) is an image."""
+    return bounds.each_column(lambda column: column.fold(x))
+
+
+def locate(
+    x: Array, centre: Array, factor: Array, bounds: Bounds | None
+) -> tuple[Array, tuple[Folding, ...]]:
+    """The columns (d, n), whitened about `centre`, and a `Folding` for each that needs one."""
+    u = jnp.clip(whiten(factor, x - centre), -FAR, FAR)
+    if bounds is None:
+        return u, ()
+    h = diagonal(factor)
+    located = [bounds.column(k).locate(x[k], u[k], h[k]) for k in range(len(x))]
+    return jnp.stack([u for u, _ in located]), tuple(f for _, f in located if f is not None)
+
+
+def folding_ratio(a: tuple[Folding, ...], b: tuple[Folding, ...]) -> Array:
+    """The folded Gaussian over the plain one, as a tile."""
+    return jax.tree.reduce(jnp.multiply, [p.ratio(q) for p, q in zip(a, b, strict=True)])
+
+
+class Image(NamedTuple):
+    """The map x → sign·x + shift."""
+
+    sign: Array  # (d, 1)
+    shift: Array  # (d, 1)
+
+    def __call__(self, x: Array) -> Array:
+        return self.sign * x + self.shift
+
+
+def image_counts(bounds: Bounds, reach: Array) -> tuple[Array, Array]:
+    """How many images on each axis, below the box and above it, lie within `reach` of it."""
+    below, above = bounds.each_column(lambda column: column.image_counts(reach[:, None]))
+    return below[:, 0], above[:, 0]
+
+
+def too_many(counts: tuple[Array, Array]) -> Array:
+    return jnp.prod(counts[0] + counts[1] + 1) > MOST_TURNS
+
+
+def over_images(
+    term: Callable[[Image], Any],
+    bounds: Bounds,
+    counts: tuple[Array, Array],
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    start: float = 0.0,
+) -> Any:
+    """Σ term(image), the box itself included. NaN if there are `too_many`."""
+    below, above = (count.astype(jnp.int32) for count in counts)
+    each = below + above + 1
+
+    def turn(number: Array) -> Any:
+        j = (number // (jnp.cumprod(each) // each) % each - below).astype(bounds.low.dtype)
+        return term(Image(*bounds.each_column(lambda column: column.image(j[:, None]))))
+
+    refused = too_many(counts)
+    total = up_to(jnp.where(refused, 0, each.prod()), turn, combine, start)
+    return total * jnp.where(refused, jnp.nan, 1).astype(total.dtype)

@@ -1,0 +1,1 @@
+"""What users pass in: read and checked once, then padded to standard sizes."""

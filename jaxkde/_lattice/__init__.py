@@ -1,0 +1,1 @@
+"""Sums in linear time, on a regular lattice."""

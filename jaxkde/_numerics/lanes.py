@@ -1,0 +1,116 @@
+"""Control flow that stays cheap under `vmap`. A *lane* is one element of its batch."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jaxkde._numerics.tracing import is_traced
+
+T = TypeVar("T")
+_TURNS = 128
+MOST_TURNS = _TURNS**2
+
+
+def cond_any(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if `condition`, else `otherwise`. A batched `lax.cond` would always compute."""
+    if not is_traced(condition):  # An eager call need not even compile what it skips.
+        return compute() if condition else otherwise
+    return choose(
+        condition, jax.lax.cond(any_lane(condition), compute, lambda: otherwise), otherwise
+    )
+
+
+def repeat(turn: Callable[[T], T], state: T, more: Callable[[T], Array], most: int) -> T:
+    """`state = turn(state)` while `more(state)`, at most so often. It has a reverse mode."""
+
+    def step(state: T, _: None) -> tuple[T, None]:
+        return cond_any(more(state), lambda: turn(state), state), None
+
+    while most and not is_traced(more(state)):
+        if not more(state):
+            return state
+        state, most = turn(state), most - 1
+    if most == 0:
+        return state
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, length=most)[0]
+
+
+def up_to(
+    count: Array,
+    term: Callable[[Array], Array],
+    combine: Callable[[Array, Array], Array] = jnp.add,
+    start: float = 0.0,
+) -> Array:
+    """Σ term(i) for i < count ≤ MOST_TURNS. Unlike a `while_loop`, it has a reverse mode."""
+    shape = jax.eval_shape(term, jnp.int32(0))
+    blank = jnp.full_like(shape, start)
+
+    def loop(function: Callable[[Array], Array], numbers: Array) -> Array:
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def turn(number: Array) -> Array:
+            return cond_any(number < count, lambda: function(number), blank)
+
+        return jax.lax.scan(lambda total, i: (combine(total, turn(i)), None), blank, numbers)[0]
+
+    turns = jnp.arange(_TURNS, dtype=jnp.int32)
+    return loop(lambda first: loop(term, first + turns), _TURNS * turns)
+
+
+def lane_by_lane(compute: Callable[[], T]) -> T:
+    """`compute()`, with no derivative. Under `vmap` a CPU runs one lane after another.
+
+    A batched loop keeps every lane busy until the slowest is done, and outgrows the cache.
+    """
+    program, shapes = jax.make_jaxpr(compute, return_shape=True)()
+
+    def run(inputs: list[Array]) -> list[Array]:
+        return evaluate(program, inputs)
+
+    results = _sequential(run)(jax.lax.stop_gradient(list(program.consts)))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def evaluate(program: ClosedJaxpr, constants: list[Array], *arguments: Array) -> list[Array]:
+    """A traced program, with other values for what it closed over."""
+    return jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*arguments)
+
+
+def _sequential(run: Callable[[list[Array]], list[Array]]) -> Any:
+    function = jax.custom_batching.custom_vmap(run)
+
+    @function.def_vmap
+    def rule(size: int, batched: list[Any], inputs: list[Array]) -> tuple[list[Array], list[bool]]:
+        def lane(own: list[Array | None]) -> list[Array]:
+            return function([x if y is None else y for x, y in zip(inputs, own, strict=True)])
+
+        own = [x if is_own else None for x, is_own in zip(inputs, batched[0], strict=True)]
+        results = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.map(lane, own),
+            default=lambda: jax.vmap(run, ([0 if b else None for b in batched[0]],))(inputs),
+        )
+        return results, [True] * len(results)
+
+    return function
+
+
+def choose(condition: Array, a: T, b: T) -> T:
+    """`jnp.where` over pytrees."""
+    if not is_traced(condition):
+        return a if condition else b
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+
+@jax.custom_batching.custom_vmap
+def any_lane(condition: Array) -> Array:
+    """The condition; or under `vmap`, whether it holds in any lane."""
+    return condition
+
+
+@any_lane.def_vmap
+def _reduce_lanes(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
+    return any_lane(condition.any()), False

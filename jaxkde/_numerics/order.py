@@ -1,0 +1,84 @@
+"""Order statistics, on unsigned integers that order as the floats do.
+
+XLA's CPU backend sorts those four times faster than floats, and a search over them is exact.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._numerics.rows import over_rows
+
+SORT_COST = 256  # For each item, in the units of `padding`.
+
+
+def keys_of(x: Array) -> Array:
+    unsigned = jnp.dtype(f"uint{8 * x.dtype.itemsize}")
+    raw = jax.lax.bitcast_convert_type(stop_gradient(x), unsigned)
+    top = _top_bit(raw)
+    return jnp.where(raw > top, ~raw, raw | top)  # −0 is 0.
+
+
+def _floats_of(keys: Array) -> Array:
+    top = _top_bit(keys)
+    raw = jnp.where(keys >= top, keys ^ top, ~keys)
+    return jax.lax.bitcast_convert_type(raw, jnp.dtype(f"float{8 * keys.dtype.itemsize}"))
+
+
+def _top_bit(keys: Array) -> Array:
+    return keys.dtype.type(1 << (8 * keys.dtype.itemsize - 1))
+
+
+@jax.custom_jvp
+def sort(x: Array) -> Array:
+    return _floats_of(jax.lax.sort(keys_of(x), is_stable=False))
+
+
+@sort.defjvp
+def _sort_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    order = jnp.argsort(keys_of(*primals))
+    return primals[0][order], tangents[0][order]
+
+
+def cumulative(w: Array) -> Array:
+    """The running share of the weight: it never falls, is flat where w is 0, and ends at 1."""
+    sums = jnp.cumsum(w)
+    # XLA sums in a tree, so rounding could make neighbours step down.
+    rising = jax.lax.cummax(stop_gradient(jnp.where(w > 0, sums, 0)))
+    share = sums / sums[-1]
+    return jnp.where(rising == rising[-1], 1, rising / rising[-1]) + (share - stop_gradient(share))
+
+
+def least_float(holds: Callable[[Array], Array], like: Array) -> Array:
+    """For each entry, the least x for which `holds(x)`, given that it then holds above x too."""
+    zero = jnp.zeros_like(keys_of(like))
+    lowest, highest = keys_of(jnp.array([-jnp.inf, jnp.inf], like.dtype))
+
+    def refine(bit: Array, key: Array) -> Array:
+        trial = key | (_top_bit(key) >> bit.astype(key.dtype))
+        return jnp.where(holds(_floats_of(jnp.clip(trial - 1, lowest, highest))), key, trial)
+
+    key = jax.lax.fori_loop(0, 8 * like.dtype.itemsize, refine, zero)
+    x = _floats_of(jnp.clip(key, lowest, highest))
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x)  # Subnormals compare as 0.
+
+
+def quantiles(x: Array, w: Array, p: Array) -> Array:
+    """Each column's quantiles, (len(p), d), by sums alone: no sort. The weights sum to 1."""
+
+    def mass_up_to(x: Array, w: Array, value: Array) -> Array:
+        return jnp.where(x[None] <= value[..., None], w[None, None], 0).sum(-1)
+
+    def matching(x: Array, w: Array, value: Array) -> tuple[Array, Array]:
+        hit = (x[None] == value[..., None]) & (w > 0)[None, None]
+        return jnp.where(hit, (x - stop_gradient(x))[None], 0).sum(-1), hit.sum(-1, dtype=x.dtype)
+
+    def reached(value: Array) -> Array:
+        return over_rows(mass_up_to, *stop_gradient((x, w)), value) >= p[:, None]
+
+    value = least_float(reached, jnp.zeros((len(p), len(x)), x.dtype))
+    # This adds zero, with the derivative of the rows that hold the value.
+    return value + jnp.divide(*over_rows(matching, x, w, value))

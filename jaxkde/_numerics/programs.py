@@ -1,0 +1,70 @@
+"""Compiling a function for eager calls, whose first run should not be long in coming."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxkde._numerics.interrupt import wait_for
+from jaxkde._numerics.tracing import is_staged, is_traced
+
+# XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
+# Up to these lengths of an axis, what they cost a run is about a millisecond.
+_QUICK_LENGTH, _UNOPTIMISED_LENGTH = 2048, 2048
+
+
+def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """`jax.jit` for a function that may meet a mesh with explicit axes. `static` are keywords.
+
+    Its results are replicated; with `per_row` they are sharded as the first argument's rows are.
+    An eager call waits for them, so that Ctrl-C can end it.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def run(*arrays: Any, **options: Any) -> Any:
+            bound = functools.partial(function, **options)
+            if not (explicit := jax.sharding.get_abstract_mesh().explicit_axes):
+                return bound(*arrays)
+            spec = (
+                tuple(jax.typeof(jax.tree.leaves(arrays)[0]).sharding.spec)[:-1] if per_row else ()
+            )
+            out = PartitionSpec(*spec)
+            return jax.sharding.auto_axes(bound, axes=explicit, out_sharding=out)(*arrays)
+
+        program = Program(run, static)
+
+        @functools.wraps(function)
+        def call(*arrays: Any, **options: Any) -> Any:
+            leaves = jax.tree.leaves(arrays)
+            if is_traced(leaves) or is_staged():
+                return program.inline(*arrays, **options)
+            results = program.for_arrays(leaves, light=False)(*arrays, **options)
+            return results if is_traced(results) else wait_for(results)
+
+        return call
+
+    return decorate
+
+
+class Program:
+    """A function under `jax.jit`, at each level of effort that the compiler can put into it."""
+
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> None:
+        jit = functools.partial(jax.jit, function, static_argnames=static)
+        self.inline = jit()  # Only this one can be called inside another program.
+        self._quick = jit(compiler_options=_QUICK)
+        self._unoptimised = jit(compiler_options=_QUICK | _UNOPTIMISED)
+
+    def for_arrays(self, arrays: Any, *, light: bool) -> Any:
+        """The one for an eager call. A `light` function's work is linear in its inputs."""
+        if jax.default_backend() != "cpu":
+            return self.inline
+        length = max((size for x in arrays for size in getattr(x, "shape", ())), default=1)
+        if light and length <= _UNOPTIMISED_LENGTH:
+            return self._unoptimised
+        return self._quick if length <= _QUICK_LENGTH else self.inline

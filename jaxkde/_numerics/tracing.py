@@ -1,0 +1,45 @@
+"""Telling traced values from concrete ones, and marking a traced value as bad."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.interpreters import ad
+
+Numeric: TypeAlias = Any  # A NumPy array at full precision, or a JAX array, concrete or traced.
+
+_Tracer = ad.JVPTracer.__mro__[1]  # The base class of all tracers.
+_NOTHING = np.zeros(0, np.float32)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, _Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_staged() -> bool:
+    """Whether this is under `jit`. With constant inputs, only a new operation shows it."""
+    return is_traced(jax.device_put(_NOTHING))
+
+
+def constant(tree: Any) -> Any:
+    """`stop_gradient`, without its cost for each leaf where none is traced."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def holds_values(tree: Any) -> bool:
+    """Whether it can be printed. JAX also builds pytrees of tracers, shapes and cotangents."""
+    leaves = jax.tree.leaves(tree)
+    arrays = all(isinstance(x, Array | np.ndarray | np.generic) for x in leaves)
+    return bool(leaves) and arrays and not is_traced(leaves)
+
+
+def poison(ok: Array | bool, dtype: Any) -> Array:
+    """1 or NaN. Multiplying by it spoils gradients too, where `jnp.where` would leave them 0."""
+    return jnp.where(ok, 1, jnp.nan).astype(dtype)
+
+
+def nan_where_missing(y: Array) -> Array:
+    """0 for each of the columns (d, m), or NaN, in its gradient too, for one that holds a NaN."""
+    return (jnp.where(jnp.isnan(y), y, 0) * poison(~jnp.isnan(y), y.dtype)).sum(0)

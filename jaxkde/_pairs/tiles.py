@@ -1,0 +1,55 @@
+"""The arithmetic on one tile, which has items of `a` down its first axis and of `b` along its second."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkde._numerics import chunks
+from jaxkde._numerics.linalg import dot
+
+# Coordinates that are unrolled into one fused loop. More than this only slows compilation.
+UNROLLED = 16
+
+
+def parts(tree: Any, most: int) -> list[Any]:
+    """Equal pieces along the last axis, with no padding."""
+    count = math.gcd(most, jax.tree.leaves(tree)[0].shape[-1])
+    pieces = [jnp.split(x, count, -1) if count > 1 else [x] for x in jax.tree.leaves(tree)]
+    return [
+        jax.tree.unflatten(jax.tree.structure(tree), part) for part in zip(*pieces, strict=True)
+    ]
+
+
+def contract(a: Array, b: Array) -> Array:
+    """`dot` for a tile. A CPU is exact without the pin, and in JAX 0.12 the pin slows it 5×."""
+    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=dot)
+
+
+def product(a: Array, b: Array) -> Array:
+    """A tile as the product of two matrices."""
+    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=dot)
+
+
+def difference(a: Array, b: Array) -> Array:
+    return a[..., :, None] - b[..., None, :]
+
+
+def squared_distance(a: Array, b: Array) -> Array:
+    """|a − b|², from differences: expanding the square would cancel far from the origin."""
+    d = len(a)
+    if d <= UNROLLED:
+        return jax.tree.reduce(jnp.add, [difference(a[k], b[k]) ** 2 for k in range(d)])
+    groups = [chunks.extend(x.T, -d % 8).T.reshape(-1, 8, x.shape[1]) for x in (a, b)]
+    return chunks.total(lambda group: squared_distance(*group), groups)
+
+
+def each_coordinate(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function` on row k of every array, stacked over k, one tile at a time."""
+    if len(arrays[0]) > UNROLLED:
+        return chunks.each(lambda rows: function(*rows), arrays)
+    results = [function(*rows) for rows in zip(*arrays, strict=True)]
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *results)

@@ -1,0 +1,74 @@
+"""A `KDE` and a `Grid` as plain data, so that the classes inside them can change."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkde._columns.bounds import Bounds
+from jaxkde._density.grid import Grid
+from jaxkde._density.model import Model
+from jaxkde._inputs.frame import Frame, split_origin
+from jaxkde._inputs.sample import Sample
+from jaxkde._selection.result import Selection
+
+FORMAT = 3
+
+
+def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, Any]:
+    model = jax.device_get(model)
+    bounds = model.sample.bounds
+    return {
+        "selection": selection,
+        "rows": model.sample.rows,
+        "weights": model.sample.weights,
+        "log_weights": model.sample.log_weights,
+        "counts": model.sample.counts,
+        "bounds": bounds and (bounds.low, bounds.high, bounds.columns),
+        "bandwidth": model.bandwidth,
+        "kernel": model.kernel,
+        "separable": model.separable,
+        **_pack_frame(frame),
+    }
+
+
+def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
+    bounds = state["bounds"] and Bounds(*state["bounds"])
+    sample = Sample(state["rows"], state["weights"], bounds, state["counts"], state["log_weights"])
+    model = Model(sample, state["bandwidth"], state["kernel"], state["separable"])
+    return *jax.device_put((state["selection"], model)), _unpack_frame(state)
+
+
+def upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """From the dictionary of a `KDE` in format 1 or 2, which carries its own number."""
+    with np.errstate(divide="ignore"):
+        logs = jax.tree.map(np.log, state["weights"])
+    return {"counts": None, "log_weights": logs, "strays": None} | state
+
+
+def pack_grid(grid: Grid) -> dict[str, Any]:
+    arrays = {"axes": grid.axes, "density": grid.density, "limits": grid._limits}
+    return jax.device_get(arrays | {"spacing": grid._spacing}) | _pack_frame(grid._frame)
+
+
+def unpack_grid(state: dict[str, Any]) -> Grid:
+    axes, values, limits, spacing = jax.device_put(
+        [state[name] for name in ("axes", "density", "limits", "spacing")]
+    )
+    return Grid(axes, values, limits, _unpack_frame(state), spacing)
+
+
+def _pack_frame(frame: Frame) -> dict[str, Any]:
+    return {
+        "origin": jax.device_get(frame.origin),
+        "event_shape": frame.event_shape,
+        "columns": frame.columns,
+        "strays": frame.strays,
+    }
+
+
+def _unpack_frame(state: dict[str, Any]) -> Frame:
+    origin = state["origin"]
+    if (dtype := jax.dtypes.canonicalize_dtype(origin.dtype)) != origin.dtype:  # x64 is now off.
+        origin = np.moveaxis(split_origin(origin.sum(-2), dtype), 0, -2)
+    return Frame(jax.device_put(origin), state["event_shape"], state["columns"], state["strays"])
