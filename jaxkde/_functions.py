@@ -19,6 +19,7 @@ def pdf(
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    method: str = "exact",
 ) -> Array:
     """The kernel density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), with the weights normalised.
 
@@ -34,11 +35,14 @@ def pdf(
         bounds: (low, high), each a scalar or (d,); or a dict of (low, high) by column name or
             position. None or ±inf is an open side. The density is 0 outside, and the mass that
             would fall there is folded back in.
+        method: "exact", or "fft" for d ≤ 3. That takes time linear in the rows and the points, and
+            its error is small beside the peak of the density, not beside each value.
 
     >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
     0.242
     """
-    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).pdf(points)
+    kde = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)
+    return kde.pdf(points, method=method)
 
 
 def logpdf(
@@ -50,7 +54,7 @@ def logpdf(
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
 ) -> Array:
-    """log f̂(x), finite far into the tails. Arguments are as for `pdf`.
+    """log f̂(x), finite far into the tails. Arguments are as for `pdf`, and the sum is exact.
 
     >>> round(logpdf(100.0, [0.0, 1.0], 1.0).item(), 2)
     -4902.11

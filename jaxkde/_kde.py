@@ -12,14 +12,23 @@ from jax import Array
 from jaxkde._band import Band
 from jaxkde._density import slices
 from jaxkde._density.band import confidence_band
+from jaxkde._density.binned import binned_density
 from jaxkde._density.cdf import probability, quantile
 from jaxkde._density.draw import draw
 from jaxkde._density.grid import Grid
 from jaxkde._density.levels import hdr_levels
 from jaxkde._density.model import Model, read_model, resolved
 from jaxkde._density.pdf import density
-from jaxkde._density.tabulate import make_grid
-from jaxkde._inputs.arrays import ArrayLike, read_alpha, read_probabilities, read_shape, to_device
+from jaxkde._density.tabulate import FAST_COST, FEW_PAIRS, make_grid
+from jaxkde._engines.choice import check_fft
+from jaxkde._inputs.arrays import (
+    ArrayLike,
+    check_choice,
+    read_alpha,
+    read_probabilities,
+    read_shape,
+    to_device,
+)
 from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.bounds import show_bounds
 from jaxkde._inputs.box import BoxLike
@@ -57,9 +66,18 @@ class KDE:
         """The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance."""
         return self._model.bandwidth
 
-    def pdf(self, points: ArrayLike) -> Array:
+    def pdf(self, points: ArrayLike, *, method: str = "exact") -> Array:
         """The density at `points`. See `jaxkde.pdf`."""
-        return self._at(functools.partial(density, log=False), read_points(points, self._frame))
+        check_choice("method", method, ("exact", "fft"))
+        y = read_points(points, self._frame)
+        if method == "fft":
+            check_fft(self._model.d)
+        if method == "exact" or len(self._model.sample.rows) * math.prod(y.shape[:-1]) <= FEW_PAIRS:
+            return self._at(functools.partial(density, log=False), y)
+        model = self._model.padded(FAST_COST, y)
+        return at_points(
+            lambda y: binned_density(y, model), y, y.shape[:-1], FAST_COST, model, together=True
+        )
 
     def logpdf(self, points: ArrayLike) -> Array:
         """The log density at `points`. See `jaxkde.logpdf`."""

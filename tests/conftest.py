@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,10 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+if jax.__version_info__ < (0, 11):  # The older CPU emitter, with one module for each program.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+gc.set_threshold(100_000)  # Tracing makes millions of objects that stay alive.
 
 
 @pytest.fixture
@@ -32,8 +37,17 @@ def dtype(request):
         yield request.param
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
+def _optimise_only_where_it_pays(request):
+    """A CPU compiles small problems in a third of the time without LLVM's optimisations."""
+    skip = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", skip)
+
+
+@pytest.fixture(autouse=True)
 def _release_compiled_programs():
     """Each holds memory maps, and Linux allows a process 65,530 of those."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()

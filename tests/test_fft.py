@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 from jaxkde import Status, lscv, select_bandwidth
 
+pytestmark = pytest.mark.optimised
 N, METHODS = 20_000, ("fft", "exact")
 ALTERNATE = (np.arange(N) % 2)[:, None]
 SHAPES = {

@@ -1,5 +1,6 @@
 """Printing, progress, pickling, moving and exporting."""
 
+import copyreg
 import pickle
 
 import jax
@@ -117,9 +118,9 @@ def test_a_grid_from_the_first_release_loads():
 
 
 def test_a_later_pickle_format_is_refused():
-    kde = jaxkde.fit([0.0], 1.0)
+    load, (name, number, state) = copyreg.dispatch_table[jaxkde.KDE](jaxkde.fit([0.0], 1.0))
     with pytest.raises(ValueError, match="later release"):
-        kde.__setstate__(kde.__getstate__() | {"format": 4})
+        load(name, number + 1, state)
 
 
 def exported(function, *args):

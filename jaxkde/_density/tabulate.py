@@ -28,9 +28,9 @@ from jaxkde._numerics.tracing import Numeric, is_traced, poison
 
 _MOST_NODES = 2**26
 # Up to this many pairs of a row and a node, an exact sum is as quick as the FFT.
-_FEW_PAIRS = 2**24
+FEW_PAIRS = 2**24
 # The fast routes' work for each row and for each node, in pairs.
-_FAST_COST = 128
+FAST_COST = 128
 
 
 def make_grid(
@@ -39,9 +39,9 @@ def make_grid(
     frame.check_columns(size, "size")
     shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, model, frame)
     n, count = len(model.sample.rows), np.array(shape, np.int32)
-    exact = model.d > MOST_DIMENSIONS or n * math.prod(shape) <= _FEW_PAIRS
-    model = model.padded(math.prod(shape) if exact else _FAST_COST, sides)
-    node_cost = model.pair_cost * len(model.sample.rows) if exact else _FAST_COST
+    exact = model.d > MOST_DIMENSIONS or n * math.prod(shape) <= FEW_PAIRS
+    model = model.padded(math.prod(shape) if exact else FAST_COST, sides)
+    node_cost = model.pair_cost * len(model.sample.rows) if exact else FAST_COST
     padded = standard_shape(shape, node_cost, (model, sides))
 
     box, ends, spacing, resolved, ok = _place(
@@ -68,7 +68,7 @@ def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float) -> n
     """The concrete limits that a grid would have, with a margin of `reach` deviations."""
     (sides, is_open), count = read_limits(limits, model, frame), np.full(model.d, 2, np.int32)
     box, *_ = _place(
-        model.padded(_FAST_COST), sides, count, frame.origin, float(reach), is_open=is_open
+        model.padded(FAST_COST), sides, count, frame.origin, float(reach), is_open=is_open
     )
     return np.asarray(box, float)
 
@@ -148,7 +148,7 @@ def _by_fft(
     task, (rows, w) = task_for(model, box, count, size), _rows(model)
     layout = nodes.lay_out(task, rows, w)
     visits = float(len(rows)) * nodes.stamp_cost(task)
-    by_fft = layout.fine_enough & (visits > _FEW_PAIRS)
+    by_fft = layout.fine_enough & (visits > FEW_PAIRS)
     blank = jnp.zeros(math.prod(size), rows.dtype)
     sums = cond_any(by_fft, lambda: nodes.convolve(task, rows, w, layout), blank)
     pending, narrow = ok & ~by_fft, visits < jnp.inf

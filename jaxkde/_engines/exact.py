@@ -14,7 +14,7 @@ from jaxkde._engines.interface import Rows
 from jaxkde._engines.subset import Subset
 from jaxkde._numerics.factors import FAR, whiten
 from jaxkde._numerics.hashing import shared_weight
-from jaxkde._numerics.linalg import diagonal, dot
+from jaxkde._numerics.linalg import diagonal, dot, fusible_dot
 from jaxkde._numerics.rows import common_offset
 from jaxkde._pairs import tiles
 from jaxkde._pairs.gaussian import log_gaussian_sum
@@ -95,7 +95,8 @@ class Pairs(NamedTuple):
         return _hermite(moments, entries, len(factor))
 
     def gradient_noise(self, factor: Array) -> Array:
-        reach = (jnp.abs(self._whitened(factor)).max(0) * self.rows.weights).sum()
+        u = self._whitened_once(jax.lax.stop_gradient(factor))
+        reach = (jnp.abs(u).max(0) * self.rows.weights).sum()
         cancelling = self.rows.own ** (-4 / (len(factor) + 4))
         return jnp.minimum(4 * jnp.finfo(factor.dtype).eps * (reach + cancelling), 0.1)
 
@@ -110,14 +111,17 @@ class Pairs(NamedTuple):
         return every, _Side(u[:, subset.index], subset.weights, every.label[subset.index])
 
     def _whitened(self, factor: Array) -> Array:
-        x, w = self.rows[:2]
         if factor.ndim < 2 or len(factor) == 1:
-            return jnp.clip(whiten(factor, x - common_offset(x, w)), -FAR, FAR)
+            return self._whitened_once(factor)
         # The slope in a thin, slanted factor would cancel row by row. So it goes through a second
         # factor, of value I, and is summed over the rows in whitened units.
         fixed = jax.lax.stop_gradient(factor)
-        u = jnp.clip(whiten(fixed, x - common_offset(x, w)), -FAR, FAR)
-        return whiten(jnp.eye(len(x), dtype=u.dtype) + whiten(fixed, factor - fixed), u)
+        second = np.eye(len(factor), dtype=factor.dtype) + whiten(fixed, factor - fixed)
+        return whiten(second, self._whitened_once(fixed), fusible_dot)
+
+    def _whitened_once(self, factor: Array) -> Array:
+        x, w = self.rows[:2]
+        return jnp.clip(whiten(factor, x - common_offset(x, w), fusible_dot), -FAR, FAR)
 
 
 def _overlap_terms(lift: float, a: _Side, b: _Side) -> tuple[Array, float]:

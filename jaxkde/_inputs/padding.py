@@ -22,14 +22,14 @@ from jax import Array
 from jaxkde._inputs.arrays import grown_copy, on_host, to_device
 from jaxkde._inputs.sample import Sample
 from jaxkde._numerics.devices import has_mesh
-from jaxkde._numerics.tracing import Numeric, is_staged, is_traced
+from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
 
 # Padding may add this much work to any call, or this share to a call of any size.
 _FREE, _SHARE = 2**23, 0.1
 # Where it is free, sizes go up in these steps and then by doubling. Rows start at the last.
 _SMALL_SIZES = (1, 16, 64, 256)
-# Points are taken in blocks of about this much work, and no fewer than fill a GPU's tile.
-_BLOCK_WORK, _LEAST_BLOCK = 2**32, 2**13
+# Points are taken in blocks of about this much work, and so many that nearby ones can share tiles.
+_BLOCK_WORK, _LEAST_BLOCK = 2**33, 2**16
 
 # A fitted density pads its rows once, and not on every call.
 _padded: weakref.WeakKeyDictionary[Sample, Sample] = weakref.WeakKeyDictionary()
@@ -43,7 +43,7 @@ def standard_size(size: int, cost: float, inputs: Any, *, axes: int = 2, least: 
     if size == 0 or not _can_pad(inputs):
         return size
     # Under `vmap` the work is multiplied by a number of lanes that cannot be seen from here.
-    spare = max(size * _SHARE / axes, 0 if is_traced(inputs) else _FREE / cost)
+    spare = max(size * _SHARE / axes, 0 if is_traced(constant(inputs)) else _FREE / cost)
     step = next((s for s in _SMALL_SIZES if s >= max(size, least)), 1 << (size - 1).bit_length())
     while -size % step > spare:
         step //= 2

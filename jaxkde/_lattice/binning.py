@@ -21,12 +21,22 @@ def deposit(position: Array, w: Array, size: int, order: int) -> Array:
 
     Each row adds one run of numbers to its cell, which is much faster than a scatter per corner.
     """
-    d = len(position)
     cell, t = _locate(position, size, order)
-    if d == 1 and order == 2:  # XLA adds one complex number twice as fast as a run of two.
+    by_runs = functools.partial(_deposit_runs, cell, t, w, size, order)
+    if (len(position), order) != (1, 2):
+        return by_runs()
+
+    def as_complex() -> Array:
         pair = jax.lax.complex(w * (1 - t[0]), w * t[0])
         table = jnp.zeros_like(pair, shape=size).at[cell[0]].add(pair, mode="promise_in_bounds")
         return jnp.stack([table.real, table.imag], -1)
+
+    # A CPU adds one complex number twice as fast as a run of two. A GPU has no such atomic add.
+    return jax.lax.platform_dependent(cpu=as_complex, default=by_runs)
+
+
+def _deposit_runs(cell: Array, t: Array, w: Array, size: int, order: int) -> Array:
+    d = len(cell)
     in_run = min(d, 2)  # A run over three axes would make the table too large.
     table = jnp.zeros_like(w, shape=(size**d, order**in_run))
     for offsets in np.split(_corners(d, order), order ** (d - in_run), axis=1):

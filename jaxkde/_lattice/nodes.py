@@ -27,6 +27,8 @@ from jaxkde._numerics.rows import extent, over_rows
 
 # A stamp covers up to _LARGEST_STAMP nodes, _BATCH at a time.
 _LARGEST_STAMP, _BATCH = 2048, 16
+# By dimension: scattered points get the lattice of a grid with this many nodes on each axis.
+SIZES_FOR_POINTS = {1: 4096, 2: 384, 3: 64}
 
 
 @pytree
@@ -114,6 +116,12 @@ def lay_out(task: Task, rows: Array, w: Array | None) -> Layout:
     corner = jnp.abs(whiten(task.factor, jnp.diag((task.high - task.low) / 2 + task.reach))).sum(1)
     loose = around(-corner, corner)
     return cond_any(~loose.fine_enough, around_rows, loose)
+
+
+def widest_span(task: Task, n: int) -> float:
+    """In bandwidths: n rows that span no more than this on any axis get a lattice fine enough."""
+    size, _, fewest = _design(task, n)
+    return 0.999 * size / fewest - 2 * task.radius
 
 
 def convolve(

@@ -11,17 +11,13 @@ _POLYNOMIAL = (0.00186713045, 0.00901702952, 0.0557999137, 0.24016445, 0.6931513
 
 
 def short_exp(x: Array) -> Array:
-    """eˣ. In float32 on a CPU it is off by up to (2 + |x|) ulp, no more than rounding x costs.
+    """eˣ, for a CPU. In float32 it is off by up to (2 + |x|) ulp, no more than rounding x costs.
 
     Use it only where the result is read once: XLA thinks it cheap, and recomputes it per reader.
     """
     if x.dtype != jnp.float32:
         return jnp.exp(x)
-    return jax.lax.platform_dependent(x, cpu=_by_bits, default=jnp.exp)
-
-
-def _by_bits(x: Array) -> Array:
-    """2^whole · 2^fraction, in fewer instructions than XLA's `exp`."""
+    # 2^whole · 2^fraction, in fewer instructions than XLA's `exp`.
     power = x * math.log2(math.e)
     # The ends give 0 and inf. JAX 0.12 would turn `clip` into an op that it cannot vectorise.
     power = jnp.minimum(jnp.where(power < -127, -127, power), 128)

@@ -1,6 +1,7 @@
 """Algebra on a bandwidth's factor L, where H = LLᵀ. A diagonal L may be held as a vector."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxkde._numerics.linalg import (
     is_contraction,
     log,
     norm,
+    strictly_lower,
     unit_inverse,
 )
 from jaxkde._numerics.tracing import Numeric
@@ -41,7 +43,7 @@ def to_factor(bandwidth: Array, d: int) -> Array:
 
 def factor_from_params(params: Array) -> Array:
     """diag(eˢ)·T."""
-    unit = jnp.tril(params, -1) + jnp.eye(len(params), dtype=params.dtype)
+    unit = strictly_lower(params) + np.eye(len(params), dtype=params.dtype)
     return jnp.exp(diagonal(params))[:, None] * unit
 
 
@@ -51,13 +53,13 @@ def covariance(factor: Array) -> Array:
     return jnp.tril(product) + jnp.tril(product, -1).T
 
 
-def whiten(factor: Array, columns: Array) -> Array:
+def whiten(factor: Array, columns: Array, product: Callable[..., Array] = dot) -> Array:
     """L⁻¹x for each x in `columns`, which has shape (d, n)."""
     if factor.ndim == 1:
         return divide(columns, factor[:, None])
     # Inverting only the unit-free T keeps every derivative in range, whatever the units.
     scale = diagonal(factor)[:, None]
-    return dot(unit_inverse(divide(factor, scale)), divide(columns, scale))
+    return product(unit_inverse(divide(factor, scale)), divide(columns, scale))
 
 
 def is_wider(factor: Array, other: Array) -> Array:

@@ -15,7 +15,16 @@ _BY_FORMULA = 3
 
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision: recent GPUs would otherwise keep only 10 bits."""
+    if a.ndim == b.ndim == 2 and 0 < max(*a.shape, *b.shape) <= 2 * _BY_FORMULA:
+        return fusible_dot(a, b)
     return jnp.matmul(a, b, precision="highest")
+
+
+def fusible_dot(a: Array, b: Array) -> Array:
+    """`dot` of matrices, where the first is small. XLA gives a real product a kernel of its own."""
+    if a.shape[1] > 2 * _BY_FORMULA:
+        return dot(a, b)
+    return (a[:, :, None] * b[None]).sum(1)
 
 
 @jax.custom_jvp
@@ -80,14 +89,21 @@ def triangular_root(wide: Array) -> Array:
 
     It is by modified Gram-Schmidt, since forming AAᵀ would lose half of the digits.
     """
-    scale, index = norm(wide)[:, None], jnp.arange(len(wide))
+    d, scale = len(wide), jnp.abs(wide).max(1, keepdims=True)
 
-    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
-        direction = rest[k][None] / jnp.sqrt((rest[k] ** 2).sum())
-        column = jnp.where(index >= k, (rest * direction).sum(1), 0)
-        return rest - column[:, None] * direction, column
+    def eliminate(rest: Array, k: Array | int) -> tuple[Array, Array]:
+        products = (rest * rest[k][None]).sum(1)
+        length = jnp.sqrt(products[k])
+        column = jnp.where(np.arange(d) >= k, products / length, 0)
+        return rest - column[:, None] * (rest[k] / length)[None], column
 
-    return scale * jax.lax.scan(eliminate, wide / scale, index)[1].T
+    if d > _BY_FORMULA:
+        return scale * jax.lax.scan(eliminate, wide / scale, jnp.arange(d))[1].T
+    rest, factor = wide / scale, jnp.zeros((d, d), wide.dtype)
+    for k in range(d):
+        rest, column = eliminate(rest, k)
+        factor = jnp.where(np.arange(d)[None] == k, column[:, None], factor)
+    return scale * factor
 
 
 @triangular_root.defjvp
@@ -112,7 +128,7 @@ def unit_inverse(matrix: Array) -> Array:
     identity = np.eye(d, dtype=matrix.dtype)
     if d > _BY_FORMULA:
         return lane_by_lane(lambda: solve_triangular(matrix, identity, lower=True))
-    below = jnp.tril(matrix, -1)
+    below = strictly_lower(matrix)
     result = identity - below
     for _ in range(d - 2):  # A geometric series, which ends because below^d = 0.
         result = identity - dot(below, result)
@@ -124,7 +140,7 @@ def inverse(matrix: Array) -> Array:
     return lane_by_lane(lambda: jnp.linalg.inv(matrix))
 
 
-unit_inverse.defjvps(lambda change, undo, _: -dot(dot(undo, jnp.tril(change, -1)), undo))
+unit_inverse.defjvps(lambda change, undo, _: -dot(dot(undo, strictly_lower(change)), undo))
 inverse.defjvps(lambda change, undo, _: -dot(dot(undo, change), undo))
 
 
@@ -132,13 +148,22 @@ def diagonal(factor: Array) -> Array:
     """Of a matrix, or of a diagonal one that is held as a vector."""
     if factor.ndim == 1:
         return factor
+    if len(factor) <= _BY_FORMULA:  # Masks and broadcasts fuse with anything.
+        index = np.arange(len(factor))
+        return jax.tree.reduce(
+            jnp.add, [jnp.where(index == k, factor[k], 0) for k in index.tolist()]
+        )
     # Not `jnp.diag`, whose gather and its transpose each compile to kernels of their own.
     return jnp.where(np.eye(len(factor), dtype=bool), factor, 0).sum(1)
 
 
+def strictly_lower(matrix: Array) -> Array:
+    return jnp.where(np.tri(len(matrix), k=-1, dtype=bool), matrix, 0)
+
+
 def is_contraction(matrix: Array) -> Array:
     """Whether `matrix` shortens every vector. False for NaN."""
-    gap = jnp.eye(len(matrix), dtype=matrix.dtype) - dot(matrix, matrix.T)
+    gap = np.eye(len(matrix), dtype=matrix.dtype) - dot(matrix, matrix.T)
     return ~jnp.isnan(cholesky(gap)[-1, -1])
 
 

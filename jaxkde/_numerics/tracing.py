@@ -6,12 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import ad
 
 Numeric: TypeAlias = Any  # A NumPy array at full precision, or a JAX array, concrete or traced.
 
 _Tracer = ad.JVPTracer.__mro__[1]  # The base class of all tracers.
 _NOTHING = np.zeros(0, np.float32)
+with jax.ensure_compile_time_eval():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def is_traced(tree: Any) -> bool:
@@ -20,7 +23,7 @@ def is_traced(tree: Any) -> bool:
 
 def is_staged() -> bool:
     """Whether this is under `jit`. With constant inputs, only a new operation shows it."""
-    return is_traced(jax.device_put(_NOTHING))
+    return get_opaque_trace_state() != _UNTRANSFORMED and is_traced(jax.device_put(_NOTHING))
 
 
 def constant(tree: Any) -> Any:

@@ -119,13 +119,19 @@ def _shifted(ceiling: float | None, rows: _Rows, targets: _Targets) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _tile_sum(ceiling: float | None, rows: _Rows, targets: _Targets) -> Array:
-    if len(rows.unit) * len(targets.shift) < _LARGE_TILE:
+    def whole() -> Array:
         return tiles.contract(rows.unit, jnp.exp(_shifted(ceiling, rows, targets)))
-    # Adding a few parts of the tile inside the fused loop leaves less to write out and read back.
-    parts = tiles.parts(rows, _PARTS if len(rows.at.x) <= tiles.UNROLLED else 1)
-    terms = [short_exp(_shifted(ceiling, part, targets)) for part in parts]
-    # The levels hold the weights, so these are ones. XLA would slow down if it could see that.
-    return tiles.contract(jnp.maximum(parts[0].unit, 1), jax.tree.reduce(jnp.add, terms))
+
+    def in_parts() -> Array:
+        # Adding a few parts inside the fused loop leaves a CPU less to write out and read back.
+        parts = tiles.parts(rows, _PARTS if len(rows.at.x) <= tiles.UNROLLED else 1)
+        terms = [short_exp(_shifted(ceiling, part, targets)) for part in parts]
+        # The levels hold the weights, so these are ones. XLA would slow down if it could see that.
+        return jnp.matmul(jnp.maximum(parts[0].unit, 1), jax.tree.reduce(jnp.add, terms))
+
+    if len(rows.unit) * len(targets.shift) < _LARGE_TILE:
+        return whole()
+    return jax.lax.platform_dependent(cpu=in_parts, default=whole)
 
 
 @_tile_sum.defjvp

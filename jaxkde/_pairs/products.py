@@ -63,7 +63,7 @@ def log_sum(points: Points, rows: Points, weights: Array) -> tuple[Array, Callab
 
 
 def _exponent(a: _Lifted, b: _Lifted) -> Array:
-    exponent = jnp.where(a.x[-1, :, None] > 0, tiles.product(a.x.T, b.x), -jnp.inf)
+    exponent = jnp.where(a.x[-1, :, None] > 0, tiles.contract(a.x.T, b.x), -jnp.inf)
     return without_own(exponent, a.label, b.label, -jnp.inf)
 
 

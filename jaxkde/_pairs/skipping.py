@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxkde._numerics.order import keys_of
 
 # As shares of a dense tile's side. Small boxes fit more tightly, and a tile gathers many leaves.
-_LEAF, _BLOCK, _LEAVES_IN_A_TILE = 1 / 16, 1 / 4, 32
+_LEAF, _BLOCK, _LEAVES_IN_A_TILE = 1 / 32, 1 / 8, 128
+# A leaf is skipped if its bound is under a share e⁻ᵏ of the allowance, for the first k that fits.
+_LOG_SHARES = (2.0, 3.0, 4.0, 6.0, 10.0)
 # In more dimensions nearly every box is within reach of every other.
 _MOST_DIMENSIONS = 3
 
@@ -53,16 +56,20 @@ def plan(geometry: Geometry, side: int) -> Plan:
     narrow, wide = _extent(scales, leaves)
     heights = jnp.take(log_weights - d * jnp.log(scales), leaves, fill_value=-jnp.inf)
     log_mass, count = jax.nn.logsumexp(heights, 1), len(leaves)
-    # The upper bound is for rows of full weight, since the slope in a light row's weight is as large.
-    log_allowed = math.log(jnp.finfo(x.dtype).eps / (count * size)) + d * jnp.log(narrow)
+    # The upper bound is for rows of full weight, since the slope in a light row is just as large.
+    log_most = math.log(size / jnp.finfo(x.dtype).eps) - d * jnp.log(narrow)
+    shares = np.exp(-np.array([*_LOG_SHARES, math.log(count) + 1], x.dtype))[:, None]
 
     def partners(block: Array) -> tuple[Array, Callable[[Array], tuple[Array, None]]]:
         below, above = least[:, block, None], most[:, block, None]
         nearest = (jnp.maximum(jnp.maximum(low - above, below - high), 0) ** 2).sum(0)
         farthest = (jnp.maximum(high - below, above - low) ** 2).sum(0)
         log_least_sum = jax.nn.logsumexp(log_mass - farthest / (2 * narrow**2))
-        # The last factor allows for rounding in distances of thousands of bandwidths.
-        needed = ~(-nearest / (2 * wide**2) * 0.9999 < log_allowed + log_least_sum)
+        # Each leaf's bound over the allowance. The last factor is for rounding, far in a tail.
+        bound = jnp.exp(log_most - log_least_sum - nearest / (2 * wide**2) * 0.9999)
+        small = bound[None] < shares
+        fits = jnp.where(small, bound[None], 0).sum(1, keepdims=True) <= 1
+        needed = ~(small & fits).any(0)
         # The last leaf is empty, and fills out the last tile.
         (chosen,) = jnp.nonzero(needed, size=count + _LEAVES_IN_A_TILE, fill_value=count)
 
@@ -76,7 +83,7 @@ def plan(geometry: Geometry, side: int) -> Plan:
 
 
 def _pack(x: Array, size: int) -> Array:
-    """Groups of `size` nearby columns: slabs along the first axis, cut along the next, and so on."""
+    """Groups of `size` nearby columns: slabs along the first axis, each cut along the next."""
     d, n = x.shape
     count = -(-n // size)
     order = position = jnp.arange(n, dtype=jnp.int32)

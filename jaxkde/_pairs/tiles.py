@@ -1,4 +1,4 @@
-"""The arithmetic on one tile, which has items of `a` down its first axis and of `b` along its second."""
+"""The arithmetic on one tile, which has `a` down its first axis and `b` along its second."""
 
 import math
 from collections.abc import Callable
@@ -26,11 +26,6 @@ def parts(tree: Any, most: int) -> list[Any]:
 
 def contract(a: Array, b: Array) -> Array:
     """`dot` for a tile. A CPU is exact without the pin, and in JAX 0.12 the pin slows it 5×."""
-    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=dot)
-
-
-def product(a: Array, b: Array) -> Array:
-    """A tile as the product of two matrices."""
     return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=dot)
 
 

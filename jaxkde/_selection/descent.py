@@ -60,8 +60,8 @@ class _State(NamedTuple):
     result: Descent
     params: Array
     memory: Any
-    least: Array  # The least loss and the least slope so far,
-    idle: Array  # and the steps since each last fell.
+    least: tuple[Array, Array]  # The least loss and the least slope so far,
+    idle: tuple[Array, Array]  # and the steps since each last fell.
 
 
 def begin(factor: Array, method: Method) -> Descent:
@@ -94,27 +94,28 @@ def descend(objective: Objective, args: Any, start: Descent, method: Method) -> 
         slope = jnp.abs(grad).max()
         if method.progress:
             announce(steps, report.value, slope / aim)
-        now = jnp.stack([value, slope])
-        idle = jnp.where(now < state.least, 0, state.idle + 1)
+        now = value, slope
+        idle = jax.tree.map(
+            lambda x, y, n: jnp.where(x < y, 0, n + 1), now, state.least, state.idle
+        )
         last = steps >= method.max_steps
         settled = ((idle[1] >= _SETTLE_AFTER) | last) & (slope < enough + report.noise)
         status = first_of(
-            (~(report.allowed & jnp.isfinite(now).all()), Status.COLLAPSED),
+            (~(report.allowed & jnp.isfinite(value) & jnp.isfinite(slope)), Status.COLLAPSED),
             ((slope < aim) | settled, Status.CONVERGED),
             (last, Status.MAX_STEPS),
-            (idle.min() >= _PATIENCE, Status.STALLED),
+            (jnp.minimum(*idle) >= _PATIENCE, Status.STALLED),
             otherwise=_RUNNING,
         )
 
-        def update() -> tuple[Array, Any]:
-            extra = {"value": value, "grad": grad, "value_fn": lambda params: loss(params)[0]}
-            step, memory = optimizer.update(grad, state.memory, state.params, **extra)
-            return (shorten(step) if method.bounded else step).astype(grad.dtype), memory
-
+        extra = {"value": value, "grad": grad, "value_fn": lambda params: loss(params)[0]}
+        step, memory = optimizer.update(grad, state.memory, state.params, **extra)
+        # The last step is computed and dropped, since a branch would make a GPU wait for the host.
         running = status == _RUNNING
-        step, memory = jax.lax.cond(running, update, lambda: (jnp.zeros_like(grad), state.memory))
+        step = jnp.where(running, shorten(step) if method.bounded else step, 0).astype(grad.dtype)
         result = Descent(move(factor, step), steps + running, status, path)
-        return _State(result, state.params + step, memory, jnp.minimum(now, state.least), idle)
+        least = jax.tree.map(jnp.minimum, now, state.least)
+        return _State(result, state.params + step, memory, least, idle)
 
     def run() -> Descent:
         params = jnp.zeros(method.structure.size, dtype)
@@ -122,8 +123,8 @@ def descend(objective: Objective, args: Any, start: Descent, method: Method) -> 
             result=start._replace(status=jnp.int32(_RUNNING)),
             params=params,
             memory=optimizer.init(params),
-            least=jnp.full(2, jnp.inf, dtype),
-            idle=jnp.zeros(2, jnp.int32),
+            least=(jnp.array(jnp.inf, dtype),) * 2,
+            idle=(jnp.int32(0),) * 2,
         )
         return jax.lax.while_loop(lambda s: s.result.status == _RUNNING, iterate, state).result
 

@@ -10,20 +10,55 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxkde._numerics.linalg import dot
+
 # No parameter moves further than this in one step.
 LONGEST_STEP = 0.25
 # The first step assumes a steep loss. Optax's would overshoot a good start, and waste three steps.
 _FIRST_CURVATURE = 16
+_FEW_PARAMETERS = 6
 
 
 def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
     return step * (longest / jnp.maximum(jnp.abs(step).max(), longest))
 
 
+class _Curvature(NamedTuple):
+    """As for `optax.scale_by_lbfgs`, with the inverse Hessian γ·`prior` + `learnt` as its memory."""
+
+    count: Array
+    params: Array
+    updates: Array
+    prior: Array
+    learnt: Array
+
+
+def _dense_lbfgs() -> optax.GradientTransformation:
+    """L-BFGS that forgets nothing. For few parameters, two matrices replace its two loops."""
+
+    def init(params: Array) -> _Curvature:
+        identity = jnp.eye(params.size, dtype=params.dtype)
+        return _Curvature(jnp.int32(0), params, jnp.zeros_like(params), identity, 0 * identity)
+
+    def update(grad: Array, state: _Curvature, params: Array) -> tuple[Array, _Curvature]:
+        s, y = params - state.params, grad - state.updates
+        sy, yy = (s * y).sum(), (y * y).sum()
+        rho, gamma = jnp.where(sy == 0, 0, 1 / sy), jnp.where(yy > 0, sy / yy, 1)
+        v = jnp.eye(len(s), dtype=s.dtype) - rho * jnp.outer(y, s)
+        prior, learnt = (dot(v.T, dot(matrix, v)) for matrix in (state.prior, state.learnt))
+        learnt += rho * jnp.outer(s, s)
+        direction = ((gamma * prior + learnt) * grad[None]).sum(1)
+        return direction, _Curvature(state.count + 1, params, grad, prior, learnt)
+
+    return optax.GradientTransformation(init, update)
+
+
 def _damped_lbfgs() -> optax.GradientTransformation:
-    """`optax.scale_by_lbfgs`, kept positive definite on the concave slopes far from a minimum."""
+    """L-BFGS, kept positive definite on the concave slopes far from a minimum."""
 
     def lbfgs(params: Array) -> optax.GradientTransformation:
+        if params.size <= _FEW_PARAMETERS:
+            return _dense_lbfgs()
         return optax.scale_by_lbfgs(memory_size=min(max(params.size, 12), 36))
 
     def update(grad: Array, state: Any, params: Array) -> tuple[Array, Any]:

@@ -11,7 +11,7 @@ from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.padding import pad_rows
 from jaxkde._inputs.sample import Sample, clean
 from jaxkde._numerics import devices
-from jaxkde._numerics.tracing import is_staged, is_traced
+from jaxkde._numerics.tracing import constant, is_staged, is_traced
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._summary.spread import robust_root
 
@@ -41,7 +41,7 @@ def padded(sample: Sample, route: Route) -> Sample:
     if (
         weights is None
         and n <= _SMALL
-        and not (is_traced(sample) or is_staged() or devices.count() > 1)
+        and not (is_traced(constant(sample)) or is_staged() or devices.count() > 1)
     ):
         weights = np.ones(n, sample.rows.dtype)
     plain = dataclasses.replace(sample, weights=weights, log_weights=None)

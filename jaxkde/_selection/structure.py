@@ -15,6 +15,7 @@ from jaxkde._numerics.factors import deviations, factor_from_params
 from jaxkde._numerics.linalg import dot, norm, triangular_root
 
 STRUCTURES = ("full", "diagonal", "scalar")
+_FEW_COLUMNS = 3  # Up to this many, a mask is quicker than a scatter to compile and to run.
 
 
 @jax.tree_util.register_static
@@ -53,12 +54,12 @@ class Structure:
         Measuring a step from the current factor makes it mean the same in any units and at any
         correlation. For a scalar or diagonal bandwidth it is a plain step in log h.
         """
-        return dot(factor, factor_from_params(jnp.zeros_like(factor).at[self.entries].set(step)))
+        return dot(factor, factor_from_params(self._lower(step)))
 
     def symmetric(self, slope: Array) -> Array:
         """The symmetric S in this structure for which `slope` is that of tr(S·move(I, ·))."""
         slope = slope / self.d if self.name == "scalar" else slope
-        lower = jnp.zeros((self.d, self.d), slope.dtype).at[self.entries].set(slope)
+        lower = self._lower(slope)
         return lower + jnp.tril(lower, -1).T
 
     def restrict(self, factor: Array) -> Array:
@@ -76,6 +77,14 @@ class Structure:
         limit = widths.max() if self.name == "scalar" else widths
         capped = jnp.diag(jnp.diag(factor) >= limit)
         return jnp.where(capped, jnp.diag(jnp.broadcast_to(limit, widths.shape)), factor)
+
+    def _lower(self, values: Array) -> Array:
+        """The matrix with these values, or this one value, at `entries`."""
+        if self.d > _FEW_COLUMNS:
+            return jnp.zeros((self.d, self.d), values.dtype).at[self.entries].set(values)
+        places = np.zeros((len(self.entries[0]), self.d, self.d), bool)
+        places[np.arange(len(places)), *self.entries] = True
+        return jnp.where(places, values[:, None, None], 0).sum(0)
 
     def _uncouple(self, factor: Array) -> Array:
         free = np.setdiff1d(np.arange(self.d), self.bounded)

@@ -1,0 +1,107 @@
+"""The density at scattered points by FFT, in time linear in the rows and in the points.
+
+A lattice resolves a *window* of a fixed number of bandwidths, which holds most data whole. For
+distant clusters and long tails, further windows are placed on the points that remain. The last few
+points are summed exactly.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._density.model import Model
+from jaxkde._density.pdf import density
+from jaxkde._density.tabulate import task_for
+from jaxkde._lattice import nodes
+from jaxkde._numerics.factors import whiten
+from jaxkde._numerics.hashing import scramble
+from jaxkde._numerics.lanes import MOST_TURNS, cond_any, repeat, up_to
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.rows import extent
+from jaxkde._numerics.tracing import nan_where_missing, poison
+
+# A window costs about as much as exact sums at this many points.
+_BLOCK, _MOST_WINDOWS = 256, 24
+
+
+class _Progress(NamedTuple):
+    values: Array  # (m,)
+    pending: Array  # (m,)
+    some: Array  # Whether any point is pending,
+    many: Array  # and whether so many are that another window pays.
+
+
+def binned_density(points: Array, model: Model) -> Array:
+    """f̂ at points of shape (..., d), with an error that is small beside its peak."""
+    shape, points = points.shape[:-1], points.reshape(-1, model.d)
+    progress = _window(points, model, None)
+    progress = repeat(
+        lambda progress: _window(points, model, progress), progress, lambda p: p.many, _MOST_WINDOWS
+    )
+    values = cond_any(progress.some, lambda: _exactly(points, model, progress), progress.values)
+    return values.reshape(shape)
+
+
+@compiled()
+def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
+    x, w, bounds, factor, ok = model.cleaned(points)
+    y = points.T * poison(ok, x.dtype)
+    if before is None:
+        least, most = extent(x, w)
+        reach = stop_gradient(model.reach(factor))
+        pending = ((y >= (least - reach)[:, None]) & (y <= (most + reach)[:, None])).all(0)
+        pending &= bounds is None or bounds.contain(y)
+        # NaN has to come straight from the inputs, because the sums mask out what is not near.
+        nan = jnp.where(ok, 0, x.sum() + w.sum() + factor.sum()) * poison(ok, x.dtype)
+        values = nan_where_missing(y) + nan
+    else:
+        values, pending = before[:2]
+
+    size = (nodes.SIZES_FOR_POINTS[model.d],) * model.d
+    task = task_for(model, jnp.zeros((2, model.d), x.dtype), np.array(size, np.int32), size)
+    # A pending point at random is likely to lie where many others do.
+    lottery = jnp.where(pending, scramble(jnp.arange(len(pending))) | 1, 0)
+    seed = stop_gradient(jnp.where(pending.any(), y[:, lottery.argmax()], x[:, w.argmax()]))
+    u, v = (whiten(*stop_gradient((factor, z - seed[:, None]))) for z in (x, y))
+    kept, inside = _place(u, w, v, pending, nodes.widest_span(task, len(w)) / 2, task.radius)
+    if model.needs_images:  # A point's image may be near a row that the window leaves out.
+        inside &= (kept | (w == 0)).all()
+
+    y = jnp.where(inside[None], y, seed[:, None])
+    task = task_for(model, jnp.stack(extent(y, None)), task.count, size)
+    rows, w = x.T, jnp.where(kept, w, 0)
+    sums = nodes.convolve(task, rows, w, nodes.lay_out(task, rows, w), y)
+    left = (pending & ~inside).sum()
+    return _Progress(jnp.where(inside, sums, values), pending & ~inside, left > 0, left > _BLOCK)
+
+
+def _place(
+    u: Array, w: Array, v: Array, pending: Array, half: float, radius: float
+) -> tuple[Array, Array]:
+    """The rows `u` in a window of this half-width, and the points `v` that need no other rows."""
+    near = pending & (jnp.abs(v) < half).all(0)
+    centre = jnp.where(near[None], v, 0).sum(1) / jnp.maximum(near.sum(dtype=v.dtype), 1)
+    least, most = extent(u, w)
+    centre = jnp.where(most - least < 2 * half, least / 2 + most / 2, centre)
+    low, high = centre - half, centre + half
+    kept = ((u >= low[:, None]) & (u <= high[:, None])).all(0)
+    low = jnp.where(least < low, low + radius, -jnp.inf)
+    high = jnp.where(most > high, high - radius, jnp.inf)
+    return kept, pending & ((v >= low[:, None]) & (v <= high[:, None])).all(0)
+
+
+@compiled()
+def _exactly(points: Array, model: Model, progress: _Progress) -> Array:
+    m, (values, pending) = len(points), progress[:2]
+    size = max(_BLOCK, -(-m // MOST_TURNS))
+    (order,) = jnp.nonzero(pending, size=m + -m % size, fill_value=m)
+
+    def block(number: Array) -> Array:
+        chosen = order.reshape(-1, size)[number]
+        sums = density(points.at[chosen].get(fill_value=jnp.inf), model, log=False)
+        return jnp.zeros_like(values).at[chosen].set(sums, mode="drop")
+
+    return values + up_to(-(-pending.sum(dtype=jnp.int32) // size), block)
