@@ -54,6 +54,7 @@ def check(call, mesh, arrays):
 
 def main(axes, calls, port=None, process=None):
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)  # It compiles three times faster.
     jax.config.update("jax_num_cpu_devices", 2 if port else 4)
     if port:
         address = f"127.0.0.1:{port}"

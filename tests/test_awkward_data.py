@@ -106,6 +106,7 @@ def test_an_atom_at_zero(kind, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_thin_ring(rng):
     angle = rng.uniform(0, 2 * np.pi, 4096)
     data = np.c_[np.cos(angle), np.sin(angle)] + 0.003 * rng.normal(size=(4096, 2))

@@ -56,6 +56,7 @@ def test_density_and_lscv_match_the_sum_over_images(h, shape, rng):
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["gaussian", "epanechnikov"])
 @pytest.mark.parametrize("bounds", [(0, 1), (0, np.inf), (-np.inf, 1)], ids=str)
+@pytest.mark.optimised
 def test_one_column_agrees_with_itself(bounds, kernel, rng):
     data, x = rng.beta(1, 3, 30), np.linspace(max(bounds[0], -15), min(bounds[1], 15), 30_001)
     for h in 0.05, 2.0:
@@ -87,6 +88,7 @@ def test_many_bounded_columns(rng):
 @pytest.mark.parametrize(
     "bandwidth", [0.005, 0.1, [0.05, 3.0], 0.01 * CORRELATED, 1e-5 * CORRELATED], ids=range(5)
 )
+@pytest.mark.optimised
 def test_grid(bandwidth, rng):
     kde = fit(rng.beta(1, 2, (20_000, 2)) * BOX[1], bandwidth, bounds=BOX)
     for limits in None, (-0.26, 1):
@@ -165,6 +167,7 @@ def test_lscv_by_fft_agrees_with_exact(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_large_uniform_sample_gets_a_wide_bandwidth(rng):
     result = select_bandwidth(rng.random((100_000, 2)), bounds=(0, 1))
     assert result.converged

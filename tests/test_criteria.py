@@ -46,6 +46,7 @@ def test_finds_the_oracles_minimum(criterion, rng, x64):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("truth", [marron_wand(4), marron_wand(7), wand_jones("G")])
+@pytest.mark.optimised
 def test_mixture_recovers_the_optimal_bandwidth(truth):
     result = select_bandwidth(truth.sample(KEY, 4000), criterion="mixture")
     assert result.converged
@@ -88,6 +89,7 @@ def test_gradient(criterion, rng, x64):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_scv_by_fft_matches_exact():
     data = marron_wand(8).sample(KEY, 3000)
     fft, exact = (select_bandwidth(data, criterion="scv", method=m) for m in ("fft", "exact"))

@@ -144,6 +144,7 @@ def test_hdr_levels_are_quantiles_of_the_leave_one_out_density(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tails", ["normal", "cauchy"])
+@pytest.mark.optimised
 def test_hdr_levels_of_a_large_sample(tails, rng):
     data = getattr(rng, f"standard_{tails}")((40_000, 2))
     loo = np.exp(loo_logpdf(data, 0.15))
@@ -153,6 +154,7 @@ def test_hdr_levels_of_a_large_sample(tails, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 3, 5])
+@pytest.mark.optimised
 def test_hdr_regions_hold_their_share_of_the_truth(d, rng):
     shares = []
     for data in rng.normal(size=(20, 5000, d)):

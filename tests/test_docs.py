@@ -21,6 +21,7 @@ def blocks(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
+@pytest.mark.optimised
 def test_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")

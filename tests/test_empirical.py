@@ -37,6 +37,7 @@ def test_ecdf_at_special_points():
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_ecdf_past_two_to_the_24_rows():
     data = jnp.arange(2**24 + 2**23) // 2**22
     for weights in None, jnp.full(len(data), 0.1):

@@ -81,6 +81,7 @@ def test_absent_rows_do_not_set_the_limits(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_a_cell_keeps_counting_past_two_to_the_24():
     grid = fit(jnp.zeros(2**24 + 2**22), 1.0).grid(3, (-1, 1))
     assert_allclose(grid.density[1], 0.39894, rtol=1e-3)

@@ -74,6 +74,7 @@ def test_selection_uses_the_canonical_ratio(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("n", "h"), [(20_000, 0.02), (200_000, 0.4)], ids=["stamp", "fft"])
+@pytest.mark.optimised
 def test_grid_of_a_compact_kernel(n, h, rng):
     kde = fit(rng.normal(size=(n, 2)), h, kernel="epanechnikov")
     grid = kde.grid(40)

@@ -89,6 +89,7 @@ def test_the_loss_increases_with_lscv_and_has_no_units(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_the_loss_is_in_range_in_many_dimensions(rng):
     data = 1000 * rng.normal(size=(50, 200))
     for h in 100.0, 1000.0, 3000.0:

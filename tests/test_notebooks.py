@@ -1,13 +1,11 @@
-"""Printing, progress, pickling, moving and exporting."""
+"""Printing, progress, moving and exporting."""
 
-import copyreg
 import pickle
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import DATA
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxkde
@@ -71,56 +69,6 @@ def test_a_kde_survives(move):
         jax.tree.map(assert_array_equal, moved, kde)
         assert repr(moved) == repr(kde)
         assert_array_equal(moved.pdf(FRAME[:5] + shift), kde.pdf(FRAME[:5] + shift))
-
-
-def test_the_first_pickle_format_loads(dtype):
-    kde = pickle.loads((DATA / "kde-format-1.pickle").read_bytes())
-    times = 1.7e9 + 60 * FRAME.eruption[:40]
-    options = {"weights": FRAME.wait[:40], "bounds": (1.7e9, np.inf), "kernel": "triweight"}
-    assert kde.bandwidth.dtype == dtype
-    assert kde.selection.converged
-    assert kde.selection.trace.bandwidth[-1] == kde.bandwidth
-    assert "(eruption)" in repr(kde)
-    assert_allclose(kde.pdf(times), jaxkde.pdf(times, times, kde.bandwidth, **options), rtol=1e-4)
-
-
-def test_a_selection_from_the_first_format_loads():
-    kde, selection = pickle.loads((DATA / "fallback-format-1.pickle").read_bytes())
-    for result in kde.selection, selection:
-        assert (result.status, result.ties) == (jaxkde.Status.FALLBACK, None)
-        assert "FALLBACK" in repr(result)
-        assert_allclose(jax.jit(lambda r: r)(result).bandwidth, kde.bandwidth)
-    assert_allclose(kde.pdf(70), jaxkde.pdf(70, FRAME.wait // 5 * 5, kde.bandwidth), rtol=1e-5)
-
-
-def test_the_second_pickle_format_loads():
-    kde = pickle.loads((DATA / "kde-format-2.pickle").read_bytes())
-    assert "with counts" in repr(kde)
-    assert kde.selection.ties.step == 1
-    repeated = jaxkde.fit(FRAME.wait, kde.bandwidth)
-    assert_allclose(kde.pdf(FRAME.wait), repeated.pdf(FRAME.wait), rtol=1e-5)
-    assert_allclose(kde.hdr_levels(0.9), repeated.hdr_levels(0.9), rtol=1e-4)
-
-
-def test_the_third_pickle_format_loads():
-    kde = pickle.loads((DATA / "kde-format-3.pickle").read_bytes())
-    again = jaxkde.fit([0, 1, 2, 100, 1e9], 1.0, weights=[1, 1, 1, 1e-60, 1])
-    assert_allclose(kde.logpdf([0, 100, 1e9]), again.logpdf([0, 100, 1e9]), rtol=1e-6)
-    with pytest.raises(ValueError, match="beside"):
-        kde.pdf(1e9 + 1)
-
-
-def test_a_grid_from_the_first_release_loads():
-    grid = pickle.loads((DATA / "grid-format-1.pickle").read_bytes())
-    expected = jaxkde.pdf([55, 80], FRAME.wait, 4.0)
-    for again in grid, jax.jit(lambda grid: grid)(grid):
-        assert_allclose(again.interpolate([55, 80]), expected, rtol=0.01)
-
-
-def test_a_later_pickle_format_is_refused():
-    load, (name, number, state) = copyreg.dispatch_table[jaxkde.KDE](jaxkde.fit([0.0], 1.0))
-    with pytest.raises(ValueError, match="later release"):
-        load(name, number + 1, state)
 
 
 def exported(function, *args):

@@ -13,7 +13,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxkde
-from jaxkde import _padding, empirical, fit
+from jaxkde import empirical, fit
+from jaxkde._inputs import padding
 
 KEY, TRUTH = jax.random.key(0), jaxkde.theory.marron_wand(6)
 # Each takes (probabilities, data, weights), of any lengths.
@@ -90,6 +91,7 @@ def test_jax_arrays_and_any_shape_of_points_share_the_programs(rng, compilations
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.optimised
 def test_two_thousand_sizes(rng, compilations):
     def maps():
         return len(Path("/proc/self/maps").read_text().splitlines())
@@ -108,15 +110,15 @@ def test_two_thousand_sizes(rng, compilations):
 def test_padding_adds_at_most_15_percent_to_the_pairs_of_a_large_call(rng):
     for n, m in np.exp(rng.uniform(np.log(30), np.log(1e7), (500, 2))).astype(int).tolist():
         if n * m > 2**28:
-            rows = _padding.standard_size(n, m, None, least=256)
-            assert n * m <= rows * _padding.standard_size(m, rows, None) <= 1.15 * n * m
+            rows = padding.standard_size(n, m, None, least=256)
+            assert n * m <= rows * padding.standard_size(m, rows, None) <= 1.15 * n * m
 
 
 def test_long_work_goes_in_blocks(rng, monkeypatch):
     kde, points = fit(rng.normal(size=100), 0.3), rng.normal(size=(7, 101))
     expected = kde.pdf(points)
-    monkeypatch.setattr(_padding, "_BLOCK_WORK", 2**15)
-    monkeypatch.setattr(_padding, "_LEAST_BLOCK", 16)
+    monkeypatch.setattr(padding, "_BLOCK_WORK", 2**15)
+    monkeypatch.setattr(padding, "_LEAST_BLOCK", 16)
     assert_allclose(kde.pdf(points), expected, rtol=1e-5)
 
 

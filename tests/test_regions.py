@@ -67,6 +67,7 @@ def test_importance_weights(rng):
 @pytest.mark.parametrize(
     ("d", "h", "units"), [(4, 0.5, 1), (2, 0.2, 1), (2, 0.2, 1e25), (2, 0.2, 1e-25), (3, 0.2, 1)]
 )
+@pytest.mark.optimised
 def test_interleaved_rows(d, h, units, rng):
     data, fresh = units * rng.normal(size=(2, 32768, d))
     data[::2] *= 3
@@ -77,6 +78,7 @@ def test_interleaved_rows(d, h, units, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.optimised
 def test_the_lattice_does_not_cut_off_an_atom(d, rng):
     data = rng.normal(size=(40_000, d))
     data[::2] = 0.37

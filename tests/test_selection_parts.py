@@ -15,6 +15,7 @@ from jaxkde._summary.ties import find_atoms, find_rounding
 
 @pytest.mark.slow
 @pytest.mark.parametrize("spacing", [0, 30, 1000])
+@pytest.mark.optimised
 def test_the_anchor_is_the_covariance_within_clusters(spacing, rng):
     within, centres = random_covariance(rng, 3), spacing * rng.normal(size=(3, 3))
     data = rng.multivariate_normal(np.zeros(3), within, 3000) + np.repeat(centres, 1000, 0)

@@ -3,6 +3,9 @@
 A lattice resolves a *window* of a fixed number of bandwidths, which holds most data whole. For
 distant clusters and long tails, further windows are placed on the points that remain. The last few
 points are summed exactly.
+
+The errors of binning average out where many kernels overlap. Where they do not, as on tied or
+sparse rows, a window's result is dropped, and the windows after it are smaller and finer.
 """
 
 from typing import NamedTuple
@@ -25,6 +28,8 @@ from jaxkde._numerics.tracing import nan_where_missing, poison
 
 # A window costs about as much as exact sums at this many points.
 _BLOCK, _MOST_WINDOWS = 256, 24
+# The error allowed, as a share of the peak. A lone Gaussian meets it at the greatest refinement.
+_TOLERANCE, _MOST_REFINEMENT = 1e-3, 2.5
 
 
 class _Progress(NamedTuple):
@@ -32,6 +37,8 @@ class _Progress(NamedTuple):
     pending: Array  # (m,)
     some: Array  # Whether any point is pending,
     many: Array  # and whether so many are that another window pays.
+    refinement: Array
+    peak: Array  # The highest density seen so far.
 
 
 def binned_density(points: Array, model: Model) -> Array:
@@ -57,8 +64,9 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
         # NaN has to come straight from the inputs, because the sums mask out what is not near.
         nan = jnp.where(ok, 0, x.sum() + w.sum() + factor.sum()) * poison(ok, x.dtype)
         values = nan_where_missing(y) + nan
+        refinement, peak = jnp.ones((), x.dtype), jnp.zeros((), x.dtype)
     else:
-        values, pending = before[:2]
+        values, pending, _, _, refinement, peak = before
 
     size = (nodes.SIZES_FOR_POINTS[model.d],) * model.d
     task = task_for(model, jnp.zeros((2, model.d), x.dtype), np.array(size, np.int32), size)
@@ -66,20 +74,32 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     lottery = jnp.where(pending, scramble(jnp.arange(len(pending))) | 1, 0)
     seed = stop_gradient(jnp.where(pending.any(), y[:, lottery.argmax()], x[:, w.argmax()]))
     u, v = (whiten(*stop_gradient((factor, z - seed[:, None]))) for z in (x, y))
-    kept, inside = _place(u, w, v, pending, nodes.widest_span(task, len(w)) / 2, task.radius)
+    half = nodes.widest_span(task, len(w), refinement) / 2
+    kept, inside = _place(u, w, v, pending, half, task.radius)
     if model.needs_images:  # A point's image may be near a row that the window leaves out.
         inside &= (kept | (w == 0)).all()
 
     y = jnp.where(inside[None], y, seed[:, None])
     task = task_for(model, jnp.stack(extent(y, None)), task.count, size)
     rows, w = x.T, jnp.where(kept, w, 0)
-    sums = nodes.convolve(task, rows, w, nodes.lay_out(task, rows, w), y)
-    left = (pending & ~inside).sum()
-    return _Progress(jnp.where(inside, sums, values), pending & ~inside, left > 0, left > _BLOCK)
+    layout = nodes.lay_out(task, rows, w, refinement)
+    smooth = nodes.smooth_on_lattice(task, rows, w, layout)
+    peak = jnp.maximum(peak, stop_gradient(smooth).max())
+    excess = nodes.largest_error(task, stop_gradient(smooth), len(w)) / (_TOLERANCE * peak)
+    rough = (excess > 1) & (refinement < _MOST_REFINEMENT)
+    refinement = jnp.where(rough, jnp.minimum(1.4 * refinement, _MOST_REFINEMENT), refinement)
+
+    done = inside & ~rough
+    values, pending = (
+        jnp.where(done, nodes.read_sums(task, smooth, layout, y), values),
+        pending & ~done,
+    )
+    left = pending.sum()
+    return _Progress(values, pending, left > 0, left > _BLOCK, refinement, peak)
 
 
 def _place(
-    u: Array, w: Array, v: Array, pending: Array, half: float, radius: float
+    u: Array, w: Array, v: Array, pending: Array, half: Array, radius: float
 ) -> tuple[Array, Array]:
     """The rows `u` in a window of this half-width, and the points `v` that need no other rows."""
     near = pending & (jnp.abs(v) < half).all(0)

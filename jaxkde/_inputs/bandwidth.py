@@ -1,5 +1,7 @@
 """A bandwidth's three forms, and its unconstrained parameters."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,8 @@ from jaxkde._numerics.factors import (
     is_valid,
 )
 from jaxkde._numerics.linalg import cholesky
-from jaxkde._numerics.tracing import Numeric, is_traced, poison
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import Numeric, is_staged, is_traced, poison
 
 
 def to_params(bandwidth: ArrayLike) -> Array:
@@ -119,10 +122,10 @@ def _check_values(bandwidth: Numeric, name: str) -> None:
     elif not is_symmetric(value):
         raise ValueError(f"{name} is a covariance matrix and must be symmetric {hint}")
     else:
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval() if is_staged() else contextlib.nullcontext():
             definite = _is_valid(value)
         if not definite:
             raise ValueError(f"{name} is a covariance matrix and must be positive definite {hint}")
 
 
-_is_valid = jax.jit(is_valid)
+_is_valid = compiled()(is_valid)

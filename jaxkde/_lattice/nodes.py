@@ -27,6 +27,8 @@ from jaxkde._numerics.rows import extent, over_rows
 
 # A stamp covers up to _LARGEST_STAMP nodes, _BATCH at a time.
 _LARGEST_STAMP, _BATCH = 2048, 16
+# By a spline's order: its error over that difference. Binning and reading each add √3/216 at order 3.
+_SPLINE_ERROR = {2: 1 / 8, 3: 0.016}
 # By dimension: scattered points get the lattice of a grid with this many nodes on each axis.
 SIZES_FOR_POINTS = {1: 4096, 2: 384, 3: 64}
 
@@ -89,10 +91,11 @@ class Layout(NamedTuple):
     fine_enough: Array
 
 
-def lay_out(task: Task, rows: Array, w: Array | None) -> Layout:
+def lay_out(task: Task, rows: Array, w: Array | None, refinement: Array | float = 1) -> Layout:
     """Where a kernel is wide beside its bounds, the lattice's period is twice their width.
 
-    Wrapping around then does all of the folding but for one reflection.
+    Wrapping around then does all of the folding but for one reflection. A lattice is fine enough
+    if it has `refinement` times the fewest cells that its design allows.
     """
     size, _, fewest = _design(task, len(rows))
     period = jnp.full_like(task.low, jnp.inf)
@@ -105,7 +108,7 @@ def lay_out(task: Task, rows: Array, w: Array | None) -> Layout:
     def around(low: Array, high: Array) -> Layout:
         span = high - low + 2 * task.radius
         periodic, cell = period < span, jnp.minimum(period, span)[:, None] / size
-        fine = (cell * fewest <= 1).all()
+        fine = (cell * fewest * refinement <= 1).all()
         return Layout(low[:, None] - task.radius, cell, periodic[:, None], fine)
 
     def around_rows() -> Layout:
@@ -118,18 +121,23 @@ def lay_out(task: Task, rows: Array, w: Array | None) -> Layout:
     return cond_any(~loose.fine_enough, around_rows, loose)
 
 
-def widest_span(task: Task, n: int) -> float:
+def widest_span(task: Task, n: int, refinement: Array) -> Array:
     """In bandwidths: n rows that span no more than this on any axis get a lattice fine enough."""
     size, _, fewest = _design(task, n)
-    return 0.999 * size / fewest - 2 * task.radius
+    return 0.999 * size / (fewest * refinement) - 2 * task.radius
 
 
 def convolve(
     task: Task, rows: Array, w: Array | None, layout: Layout, points: Array | None = None
 ) -> Array:
     """The sums by FFT: at `points` (d, m) within the grid, or else at the nodes, flat."""
+    return read_sums(task, smooth_on_lattice(task, rows, w, layout), layout, points)
+
+
+def smooth_on_lattice(task: Task, rows: Array, w: Array | None, layout: Layout) -> Array:
+    """The sums, as the coefficients of a quadratic spline."""
     d, (size, order, _) = rows.shape[1], _design(task, len(rows))
-    start, cell, periodic, _ = layout
+    start, cell = layout[:2]
 
     def chunk(x: Array, w: Array, shared: tuple[Task, Array, Array]) -> Array:
         task, start, cell = shared
@@ -143,7 +151,27 @@ def convolve(
     )
     # Binning blurs the rows with one spline, and reading the result blurs it with another.
     transfer = _transform(task.kernel, cell[:, 0], omega, size) / binning.blur(omega, order + 3)
-    smooth = jnp.fft.irfftn(jnp.fft.rfftn(mass) * transfer, mass.shape)
+    scale = jnp.exp(-log_det(task.factor)) / jnp.prod(cell)
+    return jnp.fft.irfftn(jnp.fft.rfftn(mass) * transfer, mass.shape) * scale
+
+
+def largest_error(task: Task, smooth: Array, n: int) -> Array:
+    """An estimate for the sums of n rows, from the first differences that the splines miss."""
+    order = _design(task, n)[1]
+    taps = [(-1) ** k * math.comb(order, k) for k in range(order + 1)]
+    inner = [slice(len(smooth) - order)] * smooth.ndim
+
+    def difference(axis: int) -> Array:
+        def shifted(k: int) -> Array:
+            return smooth[(*inner[:axis], slice(k, k + len(smooth) - order), *inner[axis + 1 :])]
+
+        return jnp.abs(sum(tap * shifted(k) for k, tap in enumerate(taps)))
+
+    return _SPLINE_ERROR[order] * sum(map(difference, range(smooth.ndim))).max()
+
+
+def read_sums(task: Task, smooth: Array, layout: Layout, points: Array | None) -> Array:
+    (start, cell, periodic, _), size = layout, len(smooth)
 
     def read(y: Array) -> Array:
         position = (task.whiten(y) - start) / cell
@@ -161,7 +189,7 @@ def convolve(
     at = jnp.arange(math.prod(task.size)) if points is None else points
     count = at.shape[-1]
     sums = chunks.join(chunks.each(read_block, chunks.split(at, -(-count // 2**14))), count)
-    return jnp.where(sums < 0, 0, sums) / jnp.prod(cell) * jnp.exp(-log_det(task.factor))
+    return jnp.where(sums < 0, 0, sums)
 
 
 def stamp_cost(task: Task) -> Array:

@@ -1,5 +1,6 @@
 """Algebra on a bandwidth's factor L, where H = LLᵀ. A diagonal L may be held as a vector."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -53,6 +54,7 @@ def covariance(factor: Array) -> Array:
     return jnp.tril(product) + jnp.tril(product, -1).T
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def whiten(factor: Array, columns: Array, product: Callable[..., Array] = dot) -> Array:
     """L⁻¹x for each x in `columns`, which has shape (d, n)."""
     if factor.ndim == 1:
@@ -109,6 +111,7 @@ def log_roughness(factor: Array) -> Array:
     return log_peak(math.sqrt(2) * factor)
 
 
+@jax.jit
 def log_det(factor: Array) -> Array:
     """log |L|."""
     return log(diagonal(factor)).sum()

@@ -1,4 +1,7 @@
-"""Arithmetic that stays accurate in float32, on any platform."""
+"""Arithmetic that stays accurate in float32, on any platform.
+
+Small functions that a search calls many times are under `jax.jit`, so that each is traced once.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +52,7 @@ def log(a: Array) -> Array:
 log.defjvps(lambda da, _, a: da * divide(jnp.ones_like(a), a))
 
 
+@jax.jit
 def norm(x: Array) -> Array:
     """The length along the last axis, without squaring anything that has units."""
     unit = jax.lax.stop_gradient(jnp.abs(x).max(-1))
@@ -144,6 +148,7 @@ unit_inverse.defjvps(lambda change, undo, _: -dot(dot(undo, strictly_lower(chang
 inverse.defjvps(lambda change, undo, _: -dot(dot(undo, change), undo))
 
 
+@jax.jit
 def diagonal(factor: Array) -> Array:
     """Of a matrix, or of a diagonal one that is held as a vector."""
     if factor.ndim == 1:
@@ -161,6 +166,7 @@ def strictly_lower(matrix: Array) -> Array:
     return jnp.where(np.tri(len(matrix), k=-1, dtype=bool), matrix, 0)
 
 
+@jax.jit
 def is_contraction(matrix: Array) -> Array:
     """Whether `matrix` shortens every vector. False for NaN."""
     gap = np.eye(len(matrix), dtype=matrix.dtype) - dot(matrix, matrix.T)

@@ -11,10 +11,9 @@ from jaxkde._numerics.interrupt import wait_for
 from jaxkde._numerics.tracing import is_staged, is_traced
 
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-_UNOPTIMISED = {"xla_backend_optimization_level": 0}
-# Up to these lengths of an axis, what they cost a run is about a millisecond.
-_QUICK_LENGTH, _UNOPTIMISED_LENGTH = 2048, 2048
+_EMITTER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# While no axis is longer than this, less effort from LLVM costs a run a few milliseconds at most.
+_SHORT = 2048
 
 
 def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any]], Any]:
@@ -57,14 +56,14 @@ class Program:
     def __init__(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> None:
         jit = functools.partial(jax.jit, function, static_argnames=static)
         self.inline = jit()  # Only this one can be called inside another program.
-        self._quick = jit(compiler_options=_QUICK)
-        self._unoptimised = jit(compiler_options=_QUICK | _UNOPTIMISED)
+        self._quick, self._unoptimised = (
+            jit(compiler_options={"xla_backend_optimization_level": level, **_EMITTER})
+            for level in (1, 0)
+        )
 
     def for_arrays(self, arrays: Any, *, light: bool) -> Any:
         """The one for an eager call. A `light` function's work is linear in its inputs."""
-        if jax.default_backend() != "cpu":
-            return self.inline
         length = max((size for x in arrays for size in getattr(x, "shape", ())), default=1)
-        if light and length <= _UNOPTIMISED_LENGTH:
-            return self._unoptimised
-        return self._quick if length <= _QUICK_LENGTH else self.inline
+        if length > _SHORT or jax.default_backend() != "cpu":
+            return self.inline
+        return self._unoptimised if light else self._quick

@@ -163,7 +163,12 @@ def _at_minimum_jvp(
     factor = at_minimum(objective, structure, *primals)  # So that higher derivatives are right.
     zero = jnp.zeros(structure.size, factor.dtype)
     identity = jnp.eye(structure.size, dtype=factor.dtype)
-    slope = jax.grad(lambda step, args: objective(structure.move(factor, step), args)[0])
+
+    @jax.jit  # So that it is traced once, for its two derivatives.
+    def slope_at(factor: Array, step: Array, args: Any) -> Array:
+        return jax.grad(lambda step: objective(structure.move(factor, step), args)[0])(step)
+
+    slope = functools.partial(slope_at, factor)
 
     def column(direction: Array) -> Array:
         return jax.jvp(lambda step: slope(step, args), (zero,), (direction,))[1]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -62,6 +63,7 @@ class Limits(NamedTuple):
         return structure.cap(factor, self.widths), widened
 
 
+@jax.jit
 def add_floor(factor: Array, floor: Array, structure: Structure) -> Array:
     """The factor of LLᵀ + diag(floor)², within the structure."""
     floor = _within(floor, structure)

@@ -20,7 +20,7 @@ UsersCriterion = Callable[[Array, Array, Array], Array]
 
 # A stored bandwidth may differ this much, in any direction, from the one that was found.
 _ROUNDING_ALLOWED = 0.2
-# A GPU runs this many lanes of `vmap` at once, or as many as have this many nodes in their lattices.
+# A GPU runs this many lanes of `vmap` at once; or by FFT, as many as have this many nodes in all.
 _MOST_LANES, _MOST_NODES = 1024, 2**24
 
 
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
         """Whether it holds a user's function."""
         return callable(self.criterion) or self.method.optimizer is not DEFAULT_OPTIMIZER
 
-    # A stage is compiled for each plan that it is given. These leave out what a stage does not read.
+    # A stage is compiled for each plan that it is given. These two leave out what it does not read.
 
     @property
     def standard(self) -> "Plan":

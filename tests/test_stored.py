@@ -1,0 +1,111 @@
+"""Pickles: those that earlier versions wrote, and those of every public class now."""
+
+import copyreg
+import inspect
+import pickle
+import pickletools
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import DATA
+from numpy.testing import assert_allclose, assert_array_equal
+from profiles import tricube
+from scipy.stats import norm
+
+import jaxkde
+
+FRAME = pd.DataFrame(jaxkde.datasets.faithful(), columns=["eruption", "wait"])
+FIXTURES = ["classes-0.1.0.pickle", "classes-format-3.pickle"]
+
+
+def stored(name):
+    return pickle.loads((DATA / name).read_bytes())
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_every_public_class_opens_whole(name):
+    old, rows, kernel = stored(name), FRAME[:60], jaxkde.Kernel(tricube, 1.0, "tricube")
+    assert all(type(item).__name__ == kind for kind, item in old.items())
+    assert (old["Kernel"], old["Status"].name, old["Reason"].name) == (
+        kernel,
+        "WIDENED",
+        "REPEATED_ROWS",
+    )
+    assert "tricube kernel, 60 rows, 2 columns (eruption, wait)" in repr(old["KDE"])
+    assert_allclose(old["KDE"].pdf(rows), jaxkde.pdf(rows, rows, [0.3, 4], kernel=kernel), 1e-5)
+    expected = jaxkde.pdf(rows, rows, [0.5, 6])
+    assert_allclose(old["Grid"].interpolate(rows + 1e5), expected, atol=0.03 * expected.max())
+    selection = jaxkde.select_bandwidth(rows.eruption, guard=False)
+    assert old["Selection"].converged
+    assert_allclose(old["Selection"].bandwidth, selection.bandwidth, 1e-3)
+    assert_array_equal(old["Trace"].value, old["Selection"].trace.value)
+    assert old["Trace"].bandwidth[-1] == old["Selection"].bandwidth
+    again = {
+        "Band": jaxkde.ecdf_band([55.0, 80.0], rows.wait),
+        "DKWTest": jaxkde.dkw_test(rows.wait, norm(70, 14).cdf),
+        "NormalMixture": jaxkde.theory.wand_jones("K"),
+    }
+    jax.tree.map(lambda a, b: assert_allclose(a, b, 1e-5), {k: old[k] for k in again}, again)
+
+
+def test_every_public_class_pickles_through_the_one_loader():
+    items = stored(FIXTURES[-1])
+    public = [getattr(m, name) for m in (jaxkde, jaxkde.theory) for name in m.__all__]
+    assert set(map(type, items.values())) == set(filter(inspect.isclass, public))
+    items["built-in"] = jaxkde.fit([0.0], 1.0, kernel="biweight")
+    blob = pickle.dumps(items)
+    words = {word for _, word, _ in pickletools.genops(blob) if isinstance(word, str)}
+    assert {word for word in words if word.startswith("jax")} == {"jaxkde._stored.loader"}
+    jax.tree.map(assert_array_equal, pickle.loads(blob), items)
+
+
+def test_the_first_pickle_format_loads(dtype):
+    kde = pickle.loads((DATA / "kde-format-1.pickle").read_bytes())
+    times = 1.7e9 + 60 * FRAME.eruption[:40]
+    options = {"weights": FRAME.wait[:40], "bounds": (1.7e9, np.inf), "kernel": "triweight"}
+    assert kde.bandwidth.dtype == dtype
+    assert kde.selection.converged
+    assert kde.selection.trace.bandwidth[-1] == kde.bandwidth
+    assert "(eruption)" in repr(kde)
+    assert_allclose(kde.pdf(times), jaxkde.pdf(times, times, kde.bandwidth, **options), rtol=1e-4)
+
+
+def test_a_selection_from_the_first_format_loads():
+    kde, selection = pickle.loads((DATA / "fallback-format-1.pickle").read_bytes())
+    for result in kde.selection, selection:
+        assert (result.status, result.ties) == (jaxkde.Status.FALLBACK, None)
+        assert "FALLBACK" in repr(result)
+        assert_allclose(jax.jit(lambda r: r)(result).bandwidth, kde.bandwidth)
+    assert_allclose(kde.pdf(70), jaxkde.pdf(70, FRAME.wait // 5 * 5, kde.bandwidth), rtol=1e-5)
+
+
+def test_the_second_pickle_format_loads():
+    kde = pickle.loads((DATA / "kde-format-2.pickle").read_bytes())
+    assert "with counts" in repr(kde)
+    assert kde.selection.ties.step == 1
+    repeated = jaxkde.fit(FRAME.wait, kde.bandwidth)
+    assert_allclose(kde.pdf(FRAME.wait), repeated.pdf(FRAME.wait), rtol=1e-5)
+    assert_allclose(kde.hdr_levels(0.9), repeated.hdr_levels(0.9), rtol=1e-4)
+
+
+def test_strays_and_faint_weights_are_stored():
+    kde = pickle.loads((DATA / "kde-format-3.pickle").read_bytes())
+    again = jaxkde.fit([0, 1, 2, 100, 1e9], 1.0, weights=[1, 1, 1, 1e-60, 1])
+    assert_allclose(kde.logpdf([0, 100, 1e9]), again.logpdf([0, 100, 1e9]), rtol=1e-6)
+    with pytest.raises(ValueError, match="beside"):
+        kde.pdf(1e9 + 1)
+
+
+def test_a_grid_from_the_first_release_loads():
+    grid = pickle.loads((DATA / "grid-format-1.pickle").read_bytes())
+    expected = jaxkde.pdf([55, 80], FRAME.wait, 4.0)
+    for again in grid, jax.jit(lambda grid: grid)(grid):
+        assert_allclose(again.interpolate([55, 80]), expected, rtol=0.01)
+
+
+def test_a_later_pickle_format_is_refused():
+    load, (name, number, state) = copyreg.dispatch_table[jaxkde.KDE](jaxkde.fit([0.0], 1.0))
+    with pytest.raises(ValueError, match="later release"):
+        load(name, number + 1, state)
