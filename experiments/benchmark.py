@@ -8,11 +8,14 @@ import functools
 import importlib.util
 import os
 import platform
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
+import first_calls
 import jax
 import numpy as np
 import peers
@@ -72,6 +75,66 @@ def log_density(report: Report, size: Size) -> None:
 
     rival = {"jax.scipy": lambda: slope(functools.partial(peers.jax_scipy, method="logpdf"))}
     report.race("its gradient in the data", slope(ours), rival)
+
+
+def lanes(report: Report, size: Size) -> None:
+    n = size(2000)
+    y, x = normal(n, 8, 1), normal(n, 8)
+
+    def logpdf(y: jax.Array, x: jax.Array) -> jax.Array:
+        return jaxkde.logpdf(y, x, 0.5)
+
+    work = {
+        "`vmap(logpdf)`": (logpdf, logpdf),
+        "`vmap(grad(logpdf))`": (jax.grad(logpdf), jax.grad(lambda y, x: logpdf(y, x).sum())),
+    }
+    for name, (one, batch) in work.items():
+        report.race(
+            f"{name} over points, n = m = {n:,}, d = 8",
+            peers.jitted(jax.vmap(one, (0, None)), y, x),
+            {"jaxkde, as one batch": functools.partial(peers.jitted, batch, y, x)},
+        )
+
+
+def many_dimensions(report: Report, size: Size) -> None:
+    n = size(4096)
+    for d in 16, 64, 256:
+        args = normal(n, d, 1), normal(n, d), 1.0
+        rival = functools.partial(peers.jitted, peers.product_logpdf, *args)
+        work = f"`logpdf`, n = m = {n:,}, d = {d}"
+        report.race(work, peers.jitted(jaxkde.logpdf, *args), {"dense product": rival})
+
+        def slope(logpdf: Callable[..., jax.Array], args: tuple = args) -> Call:
+            return peers.jitted(jax.grad(lambda *a: logpdf(*a).sum(), 1), *args)
+
+        rival = functools.partial(slope, peers.product_logpdf)
+        report.race("its gradient in the data", slope(jaxkde.logpdf), {"dense product": rival})
+
+    y, x = (a + 3000 * (np.arange(n) % 2)[:, None].astype("f") for a in args[:2])
+    ours = race({"ours": peers.jitted(jaxkde.logpdf, y, x, 1.0)}, rounds=3)["ours"]
+    exact = [peers.product_logpdf(y[k::2] - 3000 * k, x[k::2] - 3000 * k, 1.0) for k in (0, 1)]
+    error = difference(ours.result, np.stack(exact, 1).ravel() - np.log(2))
+    report.require(error < 1e-5, f"logpdf of distant clusters is off by {error:.2g}")
+    report.fact(
+        f"that `logpdf` at d = {d}, for clusters 3,000 bandwidths apart", seconds(ours.warm)
+    )
+
+
+def scattered(report: Report, size: Size) -> None:
+    n = max(size(10**6), 8192)
+    for d, nodes in (1, 1024), (2, 256), (3, 128):
+        y, x, h = normal(n, d, 1), normal(n, d), n ** (-1 / (d + 4))
+        timings = report.race(
+            f'`pdf(method="fft")`, n = m = {n:,}, d = {d}',
+            functools.partial(jaxkde.pdf, y, x, h, method="fft"),
+            {"KDEpy, interpolated": functools.partial(peers.kdepy_pdf, y, x, h, nodes)},
+            tolerance=0.05,
+        )
+        exact = jaxkde.pdf(y[:2000], x, h)
+        errors = {name: difference(t.result[:2000], exact) for name, t in timings.items()}
+        report.require(errors["jaxkde"] < 1e-3, f"pdf by FFT is off by {errors['jaxkde']:.2g}")
+        shown = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        report.fact(f"that {d}-D `pdf`'s largest error at 2,000 points, over the peak", shown)
 
 
 def criterion(report: Report, size: Size) -> None:
@@ -160,6 +223,36 @@ def fft_accuracy(report: Report, size: Size) -> None:
         report.race(
             f"FFT selection, n = {n:,}, d = {d}", select("fft"), rival, tolerance, width_difference
         )
+
+
+def five_columns(report: Report, size: Size) -> None:
+    """The default search, on a mixture with a tenth of its mass in a narrow component."""
+    covariances = [np.eye(5), 0.02 * (np.eye(5) + 1)]
+    truth = jaxkde.theory.NormalMixture([0.9, 0.1], [np.zeros(5), np.ones(5)], covariances)
+    for n in map(size, (20_000, 100_000, 10**6)):
+        data = truth.sample(jax.random.key(0), n)
+        H, time = once(lambda data=data: jaxkde.select_bandwidth(data).bandwidth)
+        ratio = truth.mise(n, H) / truth.mise(n, truth.optimal_bandwidth(n))
+        what = f"first default search, n = {n:,}, d = 5, and its MISE over the least"
+        report.fact(what, f"{seconds(time)}, {ratio:.3f}×")
+
+
+def new_processes(report: Report, size: Size, baseline: str | None = None) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        sources = [first_calls.ROOT]
+        if baseline:
+            git = ["git", "-C", first_calls.ROOT, "archive", baseline, "jaxkde"]
+            subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
+            sources += [Path(folder)]
+        for name, (_, tolerance) in first_calls.WORK.items():
+            runs = [[first_calls.in_new_process(name, s) for s in sources] for _ in range(3)]
+            times = np.median([[timed.seconds for timed in run] for run in runs], 0)
+            shown = seconds(times[0])
+            if baseline:
+                error = difference(*(timed.result for timed in runs[0]))
+                report.require(error < tolerance, f"{name}: {baseline} differs by {error:.2g}")
+                shown += f", {times[0] / times[1]:.2f}× the time of {baseline}; {error:.0e} apart"
+            report.fact(name, shown)
 
 
 def extra_megabytes(n: int) -> float:
@@ -284,14 +377,19 @@ SECTIONS = {
     for section in (
         density,
         log_density,
+        lanes,
+        many_dimensions,
+        scattered,
         criterion,
         selection,
         batches,
         fft_accuracy,
         fft_scale,
+        five_columns,
         grid,
         distribution,
         padding,
+        new_processes,
         accelerator,
     )
 }
@@ -302,7 +400,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, help="the sections to run")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--output", type=Path, help="a file for the Markdown table")
+    parser.add_argument("--baseline", help="a git revision to compare with, in new_processes")
     options = parser.parse_args()
+    SECTIONS["new_processes"] = functools.partial(new_processes, baseline=options.baseline)
     # The peers and the child processes need room on the GPU too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -1,7 +1,7 @@
-"""Compiles jaxkde for an H100 on a machine with no GPU, and checks the programs' memory and kernels.
+"""Compiles jaxkde for an H100 on a machine with no GPU, and checks its memory and its kernels.
 
-It needs `pip install jax-cuda13-plugin` at jaxlib's version, and none of NVIDIA's libraries. Nothing
-runs, so there are no timings. It exits with an error if a program is over its limit.
+It needs `pip install jax-cuda13-plugin` at jaxlib's version, and none of NVIDIA's libraries.
+Nothing runs, so there are no timings. It exits with an error if a program is over its limit.
 """
 
 import argparse

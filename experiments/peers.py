@@ -41,6 +41,14 @@ def dense_pdf(points: Array, data: Array, h: float) -> Array:
     return jnp.exp(-_squared_distances(points / h, data / h) / 2).mean(1) * _peak(h, data.shape[1])
 
 
+def product_logpdf(points: Array, data: Array, h: float) -> Array:
+    """With |x − y|² expanded, which is the usual dense form in many dimensions."""
+    y, x = points / h, data / h
+    r2 = (y**2).sum(1)[:, None] + (x**2).sum(1)[None] - 2 * jnp.matmul(y, x.T, precision="highest")
+    log_peak = -x.shape[1] / 2 * jnp.log(2 * math.pi * h**2)
+    return jax.nn.logsumexp(-r2 / 2, 1) - math.log(len(x)) + log_peak
+
+
 def _broadcast_distances(a: Array, b: Array) -> Array:
     return ((a[:, None] - b[None]) ** 2).sum(-1)
 
@@ -105,6 +113,20 @@ def kdepy_grid(data: np.ndarray, h: float, axes: tuple[Array, ...]) -> Call:
     nodes = np.stack(np.meshgrid(*even, indexing="ij"), -1)
     kde = FFTKDE(bw=h).fit(data.astype(float))
     return lambda: kde.evaluate(nodes.reshape(-1, len(axes))).reshape(nodes.shape[:-1])
+
+
+def kdepy_pdf(points: np.ndarray, data: np.ndarray, h: float, nodes: int) -> Call:
+    from KDEpy import FFTKDE
+    from scipy.ndimage import map_coordinates
+
+    def call() -> np.ndarray:
+        d = data.shape[1]
+        grid, values = FFTKDE(bw=h).fit(data).evaluate((nodes,) * d if d > 1 else nodes)
+        low, high = grid[0], grid[-1]
+        position = (points - low) / (high - low) * (nodes - 1)
+        return map_coordinates(values.reshape((nodes,) * d), position.T, order=1)
+
+    return call
 
 
 def kerneljax_lscv(data: np.ndarray) -> Call:

@@ -208,7 +208,7 @@ class KDE:
         return "\n  ".join(lines)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens formats 1 and 2. Later ones go through `_stored.loader`."""
+        """Opens formats 1 and 2, which name this class. Later ones go through `_stored.loader`."""
         self.__init__(*unpack(upgrade(state)))  # type: ignore[misc]
 
     def _single(self) -> Model:

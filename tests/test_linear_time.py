@@ -1,4 +1,4 @@
-"""The routes that are linear in n beyond grids: `pdf` by FFT, and the search on a subset of pairs."""
+"""Two routes that are linear in n: `pdf` by FFT, and the search on a subset of the pairs."""
 
 import jax
 import jax.numpy as jnp

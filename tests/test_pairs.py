@@ -183,5 +183,9 @@ def test_other_transforms(rng):
     assert_allclose(slope, value @ jax.jit(jax.jacfwd(f))(x), atol=1e-4)
     (pushed,) = jax.linear_transpose(pull_back, value)((slope,))
     assert_allclose(pushed, jax.jvp(f, (x,), (slope,))[1], rtol=1e-4, atol=1e-4)
+    mesh, rows = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,)), jax.P("i")
+    score = jax.grad(lambda y: jaxkde.logpdf(y, x, 0.5).sum())
+    sharded = jax.jit(jax.shard_map(score, mesh=mesh, in_specs=rows, out_specs=rows))
+    assert_allclose(sharded(y), score(y), atol=1e-4)
     with jax.disable_jit():
         assert_allclose(f(x), value, rtol=1e-5)

@@ -101,14 +101,16 @@ class Pairs(NamedTuple):
         return jnp.minimum(4 * jnp.finfo(factor.dtype).eps * (reach + cancelling), 0.1)
 
     def _reduce(self, tile: Callable[[_Side, _Side], Array], u: Array, depth: int = 1) -> Array:
-        options = {"depth": depth, "symmetric": self.subset is None}
-        return reduce_pairs(lambda a, b, _: Sums(tile(a, b)), *self._sides(u), **options).total
+        (a, b), symmetric = self._sides(u), self.subset is None
+        return reduce_pairs(
+            lambda a, b, _: Sums(tile(a, b)), a, b, depth=depth, symmetric=symmetric
+        ).total
 
     def _sides(self, u: Array) -> tuple[_Side, _Side]:
         every, subset = _Side(u, self.rows.weights, self.rows.numbers), self.subset
         if subset is None:
             return every, every
-        return every, _Side(u[:, subset.index], subset.weights, every.label[subset.index])
+        return every, _Side(u[:, subset.rows], subset.weights, every.label[subset.rows])
 
     def _whitened(self, factor: Array) -> Array:
         if factor.ndim < 2 or len(factor) == 1:

@@ -64,7 +64,7 @@ class Folded(Pairs):
         w, subset = self.rows.weights, self.subset
         if subset is None:
             return dot(gaussian_sum(rows, rows, w, log_scale), w)
-        points = jax.tree.map(lambda x: x[..., subset.index], rows)
+        points = jax.tree.map(lambda x: x[..., subset.rows], rows)
         return dot(gaussian_sum(points, rows, w, log_scale), subset.weights)
 
     def _located(self, factor: Array, labels: Array | None) -> Points:

@@ -14,7 +14,7 @@ from jaxkde._numerics.hashing import scramble
 
 
 class Subset(NamedTuple):
-    index: Array
+    rows: Array  # Their indices.
     weights: Array  # They sum to 1.
 
 

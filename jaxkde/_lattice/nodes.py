@@ -6,6 +6,7 @@ chunk at a time, because copying them would cost as much as the sum.
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from jaxkde._numerics.rows import extent, over_rows
 
 # A stamp covers up to _LARGEST_STAMP nodes, _BATCH at a time.
 _LARGEST_STAMP, _BATCH = 2048, 16
-# By a spline's order: its error over that difference. Binning and reading each add √3/216 at order 3.
+# By order: a spline's error over that difference. At order 3, binning and reading add √3/216 each.
 _SPLINE_ERROR = {2: 1 / 8, 3: 0.016}
 # By dimension: scattered points get the lattice of a grid with this many nodes on each axis.
 SIZES_FOR_POINTS = {1: 4096, 2: 384, 3: 64}
@@ -167,7 +168,9 @@ def largest_error(task: Task, smooth: Array, n: int) -> Array:
 
         return jnp.abs(sum(tap * shifted(k) for k, tap in enumerate(taps)))
 
-    return _SPLINE_ERROR[order] * sum(map(difference, range(smooth.ndim))).max()
+    return (
+        _SPLINE_ERROR[order] * functools.reduce(jnp.add, map(difference, range(smooth.ndim))).max()
+    )
 
 
 def read_sums(task: Task, smooth: Array, layout: Layout, points: Array | None) -> Array:

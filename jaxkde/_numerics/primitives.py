@@ -105,15 +105,20 @@ class _Transpose:
         call, known, cotangents = self.call, arrays[: len(self.fixed)], arrays[len(self.fixed) :]
         sides = *_take(call.inputs, self.fixed), *_take(call.outputs, self.used)
         length = {side: x.shape[-1] for side, x in zip(sides, arrays, strict=True) if side}
-        like = [
-            ad.zeros_like_aval(t.update(shape=(*t.shape[:-1], length[side])) if side else t)
-            for t, side in zip(self.types, _take(call.inputs, self.linear), strict=True)
-        ]
+
+        mesh = jax.typeof(arrays[0]).sharding.update(
+            spec=jax.P()
+        )  # Not that of `types`, for a shard.
+
+        def blank(whole: Any, side: Hashable) -> Array:
+            shape = (*whole.shape[:-1], length[side]) if side else whole.shape
+            return ad.zeros_like_aval(whole.update(shape=shape, sharding=mesh))
 
         def linear(*values: Array) -> tuple[Array, ...]:
             inputs = _put(call.inputs, self.fixed + self.linear, known + values)
             return _take(call.function(*inputs), self.used)
 
+        like = map(blank, self.types, _take(call.inputs, self.linear))
         return list(jax.linear_transpose(linear, *like)(cotangents))
 
 

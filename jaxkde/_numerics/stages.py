@@ -54,11 +54,11 @@ def stage(*, lanes: Callable[..., int], light: bool = False) -> Callable[[Callab
                 return wait_for(program.for_arrays(arrays, light=light)(*arguments, **options))
             if has_mesh():  # Lanes may be what is sharded.
                 return program.inline(*arguments, **options)
-            results = jax.tree.structure(program.inline.eval_shape(*arguments, **options))
+            shapes, results = jax.tree.flatten(program.inline.eval_shape(*arguments, **options))
             whole = Call(
                 _Flattened(program, tree, tuple(options.items())),
                 (None,) * len(arrays),
-                (None,) * results.num_leaves,
+                (None,) * len(shapes),
                 _Options(light, lanes(**options), len(arrays)),
             )
             return jax.tree.unflatten(results, _STAGE.bind(*arrays, call=whole))

@@ -20,7 +20,7 @@ from jax.interpreters import batching, mlir
 from jaxkde._numerics.primitives import Call, primitive
 from jaxkde._pairs import schedule
 from jaxkde._pairs.schedule import Options, Sums
-from jaxkde._pairs.skipping import Geometry
+from jaxkde._pairs.skipping import GEOMETRY_SIDES, Geometry
 
 _PAIRS = primitive("reduce_pairs")
 
@@ -57,7 +57,7 @@ def reduce_pairs(
 
     call = Call(
         flat,
-        (*Geometry.SIDES[: len(bounds)], *sides(a=a, b=b, whole=shared)),
+        (*GEOMETRY_SIDES[: len(bounds)], *sides(a=a, b=b, whole=shared)),
         sides(whole=results.total, a=results.to_a, b=results.to_b),
         Options(skips=bool(bounds), **options),
     )
@@ -74,7 +74,7 @@ def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[list[Array], list[i
     arrays = [
         x if k is None else jnp.moveaxis(x, k, 0) for x, k in zip(operands, axes, strict=True)
     ]
-    skips = call.options.skips and all(axis is None for axis in axes[: len(Geometry.SIDES)])
+    skips = call.options.skips and all(axis is None for axis in axes[: len(GEOMETRY_SIDES)])
     call = call._replace(
         function=jax.vmap(call.function, [None if axis is None else 0 for axis in axes]),
         options=call.options._replace(depth=call.options.depth * max(lanes, 1), skips=skips),

@@ -103,7 +103,7 @@ def _on_one_device(
 def _skipping(
     tile: Tile, a: list[Array], b: list[Array], shared: list[Array], options: Options, side: int
 ) -> Sums:
-    plan = skipping.plan(skipping.Geometry(*a[:3], b[0]), side)
+    plan = skipping.plan(skipping.Geometry(a[0], a[1], a[2], b[0]), side)
 
     def gathered(arrays: list[Array], index: Array) -> list[Array]:
         return [jnp.moveaxis(jnp.take(x, index, -1, fill_value=0), -2, 0) for x in arrays]

@@ -32,7 +32,8 @@ class Geometry(NamedTuple):
     scales: Array  # (n,)
     points: Array  # (d, m)
 
-    SIDES = ("a", "a", "a", "b")  # type: ignore[misc]
+
+GEOMETRY_SIDES = ("a", "a", "a", "b")
 
 
 class Plan(NamedTuple):

@@ -24,9 +24,9 @@ def shorten(step: Array, longest: Array | float = LONGEST_STEP) -> Array:
 
 
 class _Curvature(NamedTuple):
-    """As for `optax.scale_by_lbfgs`, with the inverse Hessian γ·`prior` + `learnt` as its memory."""
+    """As for `optax.scale_by_lbfgs`, but its memory is the inverse Hessian γ·prior + learnt."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     params: Array
     updates: Array
     prior: Array

@@ -154,8 +154,9 @@ def _limits(rows: Rows, clues: _Clues, least: Array) -> Limits:
 
 
 def _limits_above(floor: Array | None, least: Array, rows: Rows) -> Limits:
-    bounds = rows.bounds
-    return Limits(floor, least, bounds and jnp.maximum(bounds.width, 0 if floor is None else floor))
+    if rows.bounds is None:
+        return Limits(floor, least, None)
+    return Limits(floor, least, jnp.maximum(rows.bounds.width, 0 if floor is None else floor))
 
 
 def _within_structure(

@@ -86,7 +86,8 @@ def select_bandwidth(
             f(data, bandwidth, weights) to minimise. That gets the data and the bandwidth in your
             units, and weights that sum to 1.
         structure: "full", "diagonal", or "scalar" for H = h²I.
-        method: "exact", "fft" (d ≤ 3, in time linear in n), or "auto" for the faster.
+        method: "exact", "fft" (d ≤ 3, in time linear in n), or "auto" for the faster. For d > 3
+            and n > 20,000, that sums the default criterion over a subset of the pairs.
         floor: The least deviation of the kernel, a scalar or (d,). With a positive one, constant
             and collinear columns are fine.
         optimizer: Any optax optimiser. None is L-BFGS with a bounded step.

@@ -82,7 +82,7 @@ def _optimise(problem: Problem, init: Array | None, *, plan: Plan) -> _Outcome:
         return _Outcome(criterion.factor, criterion.amise, None, fault, criterion.widened)
     descend, conclude = _descend, _conclude
     if plan.is_own:
-        descend, conclude = descend.__wrapped__, conclude.__wrapped__  # type: ignore[attr-defined]
+        descend, conclude = descend.__wrapped__, conclude.__wrapped__
     minimum, trace = descend(
         *constant((criterion, problem, init)), plan=plan._replace(criterion="auto")
     )

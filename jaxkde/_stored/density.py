@@ -36,7 +36,7 @@ def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
     bounds = state["bounds"] and Bounds(*state["bounds"])
     sample = Sample(state["rows"], state["weights"], bounds, state["counts"], state["log_weights"])
     model = Model(sample, state["bandwidth"], state["kernel"], state["separable"])
-    return *jax.device_put((state["selection"], model)), _unpack_frame(state)
+    return jax.device_put(state["selection"]), jax.device_put(model), _unpack_frame(state)
 
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
