@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+flags = ["--xla_backend_optimization_level=1"]
 if jax.__version_info__ < (0, 11):  # The older CPU emitter, with one module for each program.
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
+    flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 gc.set_threshold(100_000)  # Tracing makes millions of objects that stay alive.
 
 

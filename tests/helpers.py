@@ -83,11 +83,12 @@ def assert_derivatives(f, args, rng, *, step=1e-4, rtol=1e-5):
         return f(*(arg + t * v for arg, v in zip(args, directions, strict=True)))
 
     value = jax.jit(along)
-    slope = jax.jit(jax.grad(along))
+    # One program gives the reverse slope, and the forward derivatives of the value and the slope.
+    forward = jax.jit(lambda t: jax.jvp(jax.value_and_grad(along), (t,), (1.0,)))
+    (_, slope), (forward_first, forward_second) = forward(0.0)
     first = (value(step) - value(-step)) / (2 * step)
-    second = (slope(step) - slope(-step)) / (2 * step)
+    second = (forward(step)[0][1] - forward(-step)[0][1]) / (2 * step)
     assert first != 0
-    np.testing.assert_allclose(slope(0.0), first, rtol=rtol)
-    np.testing.assert_allclose(jax.jit(jax.jacfwd(along))(0.0), first, rtol=rtol)
-    np.testing.assert_allclose(jax.jit(jax.grad(slope))(0.0), second, rtol=rtol)
-    np.testing.assert_allclose(jax.jit(jax.jacfwd(slope))(0.0), second, rtol=rtol)
+    np.testing.assert_allclose([slope, forward_first], first, rtol=rtol)
+    np.testing.assert_allclose(forward_second, second, rtol=rtol)
+    np.testing.assert_allclose(jax.jit(jax.grad(jax.grad(along)))(0.0), second, rtol=rtol)

@@ -121,9 +121,9 @@ def test_gradients_of_data_too_wide_for_the_lattice(rng):
         def log_det(x):
             return jnp.linalg.slogdet(select_bandwidth(x, method=method).bandwidth)[1]
 
-        return jax.jit(jax.grad(log_det))
+        return jax.grad(log_det)
 
-    auto, exact, z = slope("auto"), slope("exact"), rng.normal(size=(3072, 2))
+    auto, exact, z = jax.jit(slope("auto")), slope("exact"), rng.normal(size=(3072, 2))
     for data in np.exp(2 * z), z + 1000 * ALTERNATE[:3072]:
         # det H goes as the fourth power of the data's scale.
         assert_allclose((data * auto(data)).sum(), 4, rtol=0.05)

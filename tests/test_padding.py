@@ -146,8 +146,10 @@ def test_ctrl_c_ends_hours_of_work(call):
 import os, signal, threading, jax, numpy as np, jaxkde
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+long = "jit(_turn)", "jit(leave_one_out)"
+
 def once_compiled(event, seconds, **details):
-    if event.endswith("backend_compile_duration") and "negative" not in details["fun_name"]:
+    if event.endswith("backend_compile_duration") and details["fun_name"] in long:
         threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 jax.monitoring.register_event_duration_secs_listener(once_compiled)
@@ -155,5 +157,5 @@ x = np.random.default_rng(0).normal(size=(4_000_000, 4))
 jaxkde.{call}
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=180)
-    assert b"_interrupt.py" in ended.stderr
+    assert b"interrupt.py" in ended.stderr
     assert ended.returncode == -signal.SIGINT

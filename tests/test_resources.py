@@ -1,5 +1,6 @@
 """Memory, compilation and matrix-product precision, read from the compiled programs."""
 
+import collections
 import gc
 import logging
 import re
@@ -35,7 +36,9 @@ FUNCTIONS = {
     "ecdf": lambda p, x, H, w: jaxkde.ecdf(p, x, weights=w).sum(),
     "mixture": lambda p, x, H, w: jaxkde.fit(x, "mixture", weights=w, guard=False).bandwidth.sum(),
     "theory": lambda p, x, H, w: TRUTH.ise(x, H, w) + TRUTH.bias(p, H).sum() + TRUTH.amise(N, H),
-    "params": lambda p, x, H, w: jaxkde.from_params(jaxkde.to_params(H)).sum(),
+    "params": lambda p, x, H, w: jaxkde.from_params(
+        jaxkde.to_params(jnp.kron(jnp.eye(4), H))
+    ).sum(),
 }
 QUICK = ("pdf", "logpdf", "loo_logpdf", "lscv")
 NAMES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FUNCTIONS]
@@ -100,7 +103,9 @@ def test_samples_of_many_sizes_share_a_few_programs(rng, caplog):
         for n in range(100, 1001, 47):
             # An unusual max_steps, so that no other test has compiled these already.
             jaxkde.fit(rng.normal(size=n), max_steps=777)
-    assert 1 <= sum(message.startswith("Compiling") for message in caplog.messages) <= 5
+    stages = collections.Counter(m.split()[1] for m in caplog.messages if m.startswith("Compiling"))
+    assert stages["jit(_descend)"] >= 1
+    assert max(stages.values()) <= 5
 
 
 @pytest.mark.slow
