@@ -1,6 +1,7 @@
 """The empirical distribution function, and the Dvoretzky-Kiefer-Wolfowitz band and test."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -132,7 +133,7 @@ def _ecdf(points: Array, sample: Sample) -> Array:
     # Integer keys, because XLA would compare subnormal floats as 0.
     y, x = keys_of(columns), keys_of(sample.rows.T)
     if len(x) > 1:
-        below = weighted_sum(lambda a, b: _all_below(a, b).astype(w.dtype), Points(y), Points(x), w)
+        below = weighted_sum(functools.partial(_all_below, w.dtype), Points(y), Points(x), w)
     elif sample.weights is None:  # Counting in integers is exact at any n. Padding sorts last.
         ranks = jnp.searchsorted(jax.lax.sort(x[0]), y[0], side="right")
         below = ranks.astype(w.dtype) / jnp.asarray(sample.count, w.dtype)
@@ -145,9 +146,9 @@ def _ecdf(points: Array, sample: Sample) -> Array:
     return (value * poison(ok, w.dtype) + nan_where_missing(columns)).reshape(points.shape[:-1])
 
 
-def _all_below(a: Array, b: Array) -> Array:
+def _all_below(dtype: np.dtype, a: Array, b: Array) -> Array:
     each = [x[:, None] <= y[None] for x, y in zip(a, b, strict=True)]
-    return jax.tree.reduce(jnp.logical_and, each)
+    return jax.tree.reduce(jnp.logical_and, each).astype(dtype)
 
 
 @compiled()

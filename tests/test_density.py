@@ -145,6 +145,12 @@ def test_tiny_weights_count_in_the_tails():
     assert_allclose(jax.grad(f)(-80.0), 1, rtol=1e-5)
 
 
+def test_a_density_in_range_whose_terms_are_not(rng):
+    data, points = 450 * rng.normal(size=(1000, 11)), 135 * rng.normal(size=(8, 11))
+    expected = np.exp(oracle.logpdf(points, data, 450**2 * np.eye(11)))
+    assert_allclose(jaxkde.pdf(points, data, 450.0), expected, rtol=1e-4)
+
+
 def test_a_point_on_a_row_has_a_hessian():
     hessian = jax.hessian(jaxkde.logpdf)(jnp.ones(2), np.ones((1, 2)), 0.5)
     assert_allclose(hessian, -4 * np.eye(2), atol=1e-5)

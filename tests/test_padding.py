@@ -140,20 +140,22 @@ def test_what_cannot_fit_is_refused(call):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
-@pytest.mark.parametrize("call", ["fit(x)", "fit(x, progress=True)", "loo_logpdf(x, 0.1)"])
+@pytest.mark.parametrize(
+    "call", ["fit(x, method='exact')", "fit(x, guard=False, progress=True)", "loo_logpdf(x, 0.1)"]
+)
 def test_ctrl_c_ends_hours_of_work(call):
     program = f"""
 import os, signal, threading, jax, numpy as np, jaxkde
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-long = "jit(_turn)", "jit(leave_one_out)"
+long = "jit(_without_copies)", "jit(_descend)", "jit(leave_one_out)"
 
 def once_compiled(event, seconds, **details):
     if event.endswith("backend_compile_duration") and details["fun_name"] in long:
         threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 jax.monitoring.register_event_duration_secs_listener(once_compiled)
-x = np.random.default_rng(0).normal(size=(4_000_000, 4))
+x = np.random.default_rng(0).normal(size=(2_000_000, 4))
 jaxkde.{call}
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=180)

@@ -3,6 +3,7 @@
 import logging
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same_bandwidth
@@ -43,3 +44,22 @@ def test_a_thousand_selections_fit_in_four_gigabytes():
     batch = jax.jit(jax.vmap(lambda x: jaxkde.select_bandwidth(x).bandwidth))
     program = batch.lower(jax.ShapeDtypeStruct((1000, 4000, 2), np.float32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4e9
+
+
+def test_an_eager_gradient_reaches_what_a_criterion_closes_over(rng):
+    data = rng.normal(size=40)
+
+    def bandwidth(a):
+        return jaxkde.fit(data, lambda x, h, w: (jnp.log(h) - a) ** 2).bandwidth
+
+    np.testing.assert_allclose(jax.grad(bandwidth)(-1.0), np.exp(-1), rtol=1e-3)
+
+
+def test_jaxs_debugging_modes_find_nothing(rng):
+    x = jnp.asarray(rng.normal(size=41))
+    with jax.debug_nans(True):
+        assert np.isfinite(jax.grad(lambda x: jaxkde.logpdf(0.0, x, 0.3))(x)).all()
+    with jax.check_tracer_leaks():
+        for shape in (43, 2), (1031, 12):
+            slope = jax.grad(lambda x: jaxkde.logpdf(x[0], x, 0.3) + jaxkde.ecdf(x[0], x))
+            assert jax.eval_shape(slope, np.zeros(shape, "f")).shape == shape

@@ -1,5 +1,6 @@
 """Pickles: those that earlier versions wrote, and those of every public class now."""
 
+import copy
 import copyreg
 import inspect
 import pickle
@@ -109,3 +110,9 @@ def test_a_later_pickle_format_is_refused():
     load, (name, number, state) = copyreg.dispatch_table[jaxkde.KDE](jaxkde.fit([0.0], 1.0))
     with pytest.raises(ValueError, match="later release"):
         load(name, number + 1, state)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_coarse_grid_keeps_its_rows(duplicate):
+    kde = jaxkde.fit(FRAME.wait, 0.1)
+    assert_allclose(duplicate(kde.grid(16)).interpolate(70), duplicate(kde).pdf(70), rtol=1e-6)

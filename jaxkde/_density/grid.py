@@ -74,6 +74,14 @@ class Grid:
         result[where] = pdf(chosen.reshape(-1, *self._frame.event_shape))
         return to_device(result)
 
+    # A grid cannot change, and a copy that went the way of a pickle would lose its rows.
+
+    def __copy__(self) -> "Grid":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Grid":
+        return self
+
 
 @compiled()
 def _too_coarse(table: Array, count: Array, spacing: Array | None) -> Array:

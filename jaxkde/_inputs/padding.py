@@ -171,7 +171,7 @@ def _program(function: Callable[..., Array], shape: tuple[int, ...], *static: An
 
 
 def _can_pad(inputs: Any) -> bool:
-    """Padding would undo any sharding of the rows."""
+    """Padding would undo any sharding of the rows, and its NaN would set off `jax_debug_nans`."""
     arrays = [x for x in jax.tree.leaves(inputs) if isinstance(x, Array) and not is_traced(x)]
     sharded = any(len(array.devices()) > 1 for array in arrays)
-    return not (sharded or has_mesh() or is_staged())
+    return not (jax.debug_nans.value or sharded or has_mesh() or is_staged())

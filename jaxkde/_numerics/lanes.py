@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from jaxkde._numerics.tracing import is_traced
 
@@ -67,17 +67,15 @@ def lane_by_lane(compute: Callable[[], T]) -> T:
     A batched loop keeps every lane busy until the slowest is done, and outgrows the cache.
     """
     program, shapes = jax.make_jaxpr(compute, return_shape=True)()
-
-    def run(inputs: list[Array]) -> list[Array]:
-        return evaluate(program, inputs)
-
-    results = _sequential(run)(jax.lax.stop_gradient(list(program.consts)))
+    results = _sequential(functools.partial(evaluate, program.jaxpr))(
+        jax.lax.stop_gradient(list(program.consts))
+    )
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def evaluate(program: ClosedJaxpr, constants: list[Array], *arguments: Array) -> list[Array]:
+def evaluate(program: Jaxpr, constants: list[Array], *arguments: Array) -> list[Array]:
     """A traced program, with other values for what it closed over."""
-    return jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*arguments)
+    return jaxpr_as_fun(ClosedJaxpr(program, constants))(*arguments)
 
 
 def _sequential(run: Callable[[list[Array]], list[Array]]) -> Any:

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxkde._numerics.interrupt import wait_for
-from jaxkde._numerics.tracing import is_staged, is_traced
+from jaxkde._numerics.tracing import is_traced, is_transformed
 
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
 _EMITTER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -39,10 +39,12 @@ def compiled(*static: str, per_row: bool = False) -> Callable[[Callable[..., Any
 
         @functools.wraps(function)
         def call(*arrays: Any, **options: Any) -> Any:
-            leaves = jax.tree.leaves(arrays)
-            if is_traced(leaves) or is_staged():
-                return program.inline(*arrays, **options)
-            results = program.for_arrays(leaves, light=False)(*arrays, **options)
+            if is_transformed():  # Even with concrete arrays, the function may close over tracers.
+                results = program.inline(*arrays, **options)
+            else:
+                results = program.for_arrays(jax.tree.leaves(arrays), light=False)(
+                    *arrays, **options
+                )
             return results if is_traced(results) else wait_for(results)
 
         return call

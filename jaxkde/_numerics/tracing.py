@@ -21,9 +21,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, _Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_transformed() -> bool:
+    """Whether this is under any of JAX's transforms."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
 def is_staged() -> bool:
     """Whether this is under `jit`. With constant inputs, only a new operation shows it."""
-    return get_opaque_trace_state() != _UNTRANSFORMED and is_traced(jax.device_put(_NOTHING))
+    return is_transformed() and is_traced(jax.device_put(_NOTHING))
 
 
 def constant(tree: Any) -> Any:

@@ -37,12 +37,18 @@ class _Targets(NamedTuple):
 
 
 def gaussian_sum(points: Points, rows: Points, weights: Array, log_scale: Array | float) -> Array:
-    """The sum times exp(log_scale), which is applied before anything can underflow."""
+    """The sum times exp(log_scale). No term underflows unless it is too small to count."""
     if products.suit(rows):
         return jnp.exp(log_gaussian_sum(points, rows, weights) + log_scale)
     heaviest = stop_gradient(weights.max())
-    shift = jnp.full(points.x.shape[1], log_scale + jnp.log(heaviest))
-    return _shifted_sum(_Targets(points, shift), _rows(rows, weights / heaviest), None)
+    log_height = log_scale + jnp.log(heaviest)
+    # A large height is applied to each term, and a small one to their sum.
+    small = stop_gradient(jnp.minimum(log_height, 0))
+    targets, root = (
+        _Targets(points, jnp.full(points.x.shape[1], log_height - small)),
+        jnp.exp(small / 2),
+    )
+    return _shifted_sum(targets, _rows(rows, weights / heaviest), None) * root * root
 
 
 def log_gaussian_sum(points: Points, rows: Points, weights: Array) -> Array:

@@ -51,7 +51,7 @@ def log_sum(points: Points, rows: Points, weights: Array) -> tuple[Array, Callab
 
     def tile(a: _Lifted, b: _Lifted, _: None) -> Sums:
         exponent = _exponent(a, b)
-        top = jnp.maximum(exponent.max(0), jnp.finfo(x.dtype).min)
+        top = jnp.maximum(exponent.max(0), jnp.finfo(exponent.dtype).min)
         return Sums(
             to_b=jnp.log(tiles.contract(_is_present(a), jnp.exp(exponent - top[None]))) + top
         )

@@ -46,10 +46,10 @@ def reduce_pairs(
     """
     tile = jax.jit(tile, inline=True)  # So that it is traced once for each shape.
     results, bounds = jax.eval_shape(tile, a, b, shared), jax.lax.stop_gradient(geometry or ())
-    arrays, tree = jax.tree.flatten((a, b, shared))
+    (arrays, tree), first = jax.tree.flatten((a, b, shared)), len(bounds)
 
     def flat(*operands: Array) -> list[Array]:
-        return jax.tree.leaves(tile(*jax.tree.unflatten(tree, operands[len(bounds) :])))
+        return jax.tree.leaves(tile(*jax.tree.unflatten(tree, operands[first:])))
 
     def sides(**trees: Any) -> tuple[str | None, ...]:
         names = [name for name, tree in trees.items() for _ in jax.tree.leaves(tree)]
@@ -57,7 +57,7 @@ def reduce_pairs(
 
     call = Call(
         flat,
-        (*GEOMETRY_SIDES[: len(bounds)], *sides(a=a, b=b, whole=shared)),
+        (*GEOMETRY_SIDES[:first], *sides(a=a, b=b, whole=shared)),
         sides(whole=results.total, a=results.to_a, b=results.to_b),
         Options(skips=bool(bounds), **options),
     )

@@ -21,6 +21,7 @@ from jax.lax import stop_gradient
 
 from jaxkde._engines.choice import EXACT
 from jaxkde._numerics import devices
+from jaxkde._numerics.interrupt import on_another_thread
 from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
@@ -38,7 +39,10 @@ _MOST_EXACT_ROWS = 2**15
 
 def search(request: Request, plan: Plan) -> Selection:
     if is_staged() or is_traced(constant(request)) or devices.has_mesh():
-        return (_recent_program if plan.is_own else _standing_program)(plan)(request)
+        run = functools.partial(
+            (_recent_program if plan.is_own else _standing_program)(plan), request
+        )
+        return on_another_thread(run) if plan.method.progress else run()
     return _search(request, plan)
 
 

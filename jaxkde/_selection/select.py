@@ -17,7 +17,6 @@ from jaxkde._inputs.precision import check_clusters, check_precision
 from jaxkde._inputs.sample import Sample, read_sample
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._numerics import devices
-from jaxkde._numerics.interrupt import on_another_thread
 from jaxkde._numerics.tracing import Numeric, is_staged, is_traced
 from jaxkde._selection.criteria import RECIPES, recipe_for
 from jaxkde._selection.degenerate import check_shape, explain
@@ -139,7 +138,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     plan = Plan(criterion, route, descent, bool(guard), ratio, not frame.event_shape)
     if progress:
         with progress_bar() as finish:
-            result = on_another_thread(lambda: search(request, plan))
+            result = search(request, plan)
             finish(result.steps, result.value)
     else:
         result = search(request, plan)

@@ -10,9 +10,10 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._numerics.factors import is_wider
+from jaxkde._numerics.interrupt import on_another_thread
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.programs import compiled
-from jaxkde._numerics.tracing import constant, poison
+from jaxkde._numerics.tracing import constant, is_staged, poison
 from jaxkde._selection import driver, near_copies
 from jaxkde._selection.criteria import recipe_for
 from jaxkde._selection.criteria.amise import Estimate, variance
@@ -80,9 +81,9 @@ def _optimise(problem: Problem, init: Array | None, *, plan: Plan) -> _Outcome:
     criterion, fault = recipe_for(plan.criterion).build(problem, plan), jnp.int32(Reason.NONE)
     if isinstance(criterion, Estimate):
         return _Outcome(criterion.factor, criterion.amise, None, fault, criterion.widened)
-    descend, conclude = _descend, _conclude
+    descend, conclude = _interruptible(_descend, plan), _conclude
     if plan.is_own:
-        descend, conclude = descend.__wrapped__, conclude.__wrapped__
+        descend, conclude = _descend.__wrapped__, _conclude.__wrapped__
     minimum, trace = descend(
         *constant((criterion, problem, init)), plan=plan._replace(criterion="auto")
     )
@@ -106,7 +107,17 @@ def _value_at(problem: Problem, bandwidth: Array, *, plan: Plan) -> Array:
 @functools.lru_cache(maxsize=12)
 def _own_program(function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
     program = compiled()(functools.partial(function, plan=plan))
-    return lambda *arrays, plan: program(*arrays)
+    return _interruptible(lambda *arrays, plan: program(*arrays), plan)
+
+
+def _interruptible(program: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
+    """A descent that reports its progress has callbacks, and so would hold the calling thread."""
+
+    def call(*arrays: Any, plan: Plan) -> Any:
+        run = functools.partial(program, *arrays, plan=plan)
+        return run() if is_staged() else on_another_thread(run)
+
+    return call if plan.method.progress else program
 
 
 @heavy_stage

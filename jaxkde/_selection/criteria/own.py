@@ -26,10 +26,10 @@ def build(problem: Problem, plan: Plan) -> Criterion:
 
     # Tracing it brings out what it closes over, so that gradients reach that too.
     program = jax.make_jaxpr(call)(problem.oversmoothed)
-    constants = list(program.consts)
+    jaxpr, constants = program.jaxpr, list(program.consts)
 
     def loss(factor: Array, _: View | None, constants: list[Array]) -> tuple[Array, Array]:
-        (value,) = evaluate(program, constants, factor)
+        (value,) = evaluate(jaxpr, constants, factor)
         return value, value
 
     return Criterion.of_rows(loss, constants, problem.oversmoothed)
