@@ -26,6 +26,7 @@ from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.rows import extent
 from jaxkde._numerics.tracing import nan_where_missing, poison
 
+_LATTICES = {1: 4096, 2: 256, 3: 64}  # As for grids of this size.
 # A window costs about as much as exact sums at this many points.
 _BLOCK, _MOST_WINDOWS = 256, 24
 # The error allowed, as a share of the peak. A lone Gaussian meets it at the greatest refinement.
@@ -68,11 +69,11 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     else:
         values, pending, _, _, refinement, peak = before
 
-    size = (nodes.SIZES_FOR_POINTS[model.d],) * model.d
+    size = (_LATTICES[model.d],) * model.d
     task = task_for(model, jnp.zeros((2, model.d), x.dtype), np.array(size, np.int32), size)
     # A pending point at random is likely to lie where many others do.
-    lottery = jnp.where(pending, scramble(jnp.arange(len(pending))) | 1, 0)
-    seed = stop_gradient(jnp.where(pending.any(), y[:, lottery.argmax()], x[:, w.argmax()]))
+    tickets = jnp.where(pending, scramble(jnp.arange(len(pending))), 0)
+    seed = jnp.where((pending & (tickets == tickets.max()))[None], stop_gradient(y), 0).sum(1)
     u, v = (whiten(*stop_gradient((factor, z - seed[:, None]))) for z in (x, y))
     half = nodes.widest_span(task, len(w), refinement) / 2
     kept, inside = _place(u, w, v, pending, half, task.radius)

@@ -22,6 +22,7 @@ from jaxkde._numerics.tracing import is_traced, nan_where_missing, poison
 
 # The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14
+_LATTICES = {1: 4096, 2: 384, 3: 64}  # As for grids of this size.
 # A lattice is trusted to order the rows if its log level is this close to the exact one.
 _AGREEMENT = 0.02
 # In pairs: a row's share of the lattice route, and of the search for one quantile.
@@ -86,7 +87,7 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
     The lattice only finds the row at each level. The density there is then summed exactly.
     """
     cleaned = model.cleaned(least_rows=2)
-    size = (nodes.SIZES_FOR_POINTS[model.d],) * model.d
+    size = (_LATTICES[model.d],) * model.d
     fixed, (x, w, *_) = stop_gradient((model, cleaned))
     task = task_for(fixed, default_limits(model), np.array(size, np.int32), size)
     layout = nodes.lay_out(task, x.T, w)

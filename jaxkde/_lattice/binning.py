@@ -58,10 +58,16 @@ def gather_table(table: Array, d: int, size: int, order: int) -> Array:
 def read(values: Array, position: Array, order: int) -> Array:
     """The spline with coefficients `values`, at each position."""
     cell, t = _locate(position, len(values), order)
-    offsets = _corners(len(position), order)[..., None]
-    share = _product(_share(t[:, None], offsets, order))
-    index = _flat(cell[:, None], offsets, len(values))
-    return (share * values.ravel()[index]).sum(0)
+    flat, corners = values.ravel(), _corners(len(position), order)[..., None]
+
+    def terms(offsets: np.ndarray) -> Array:
+        index = _flat(cell[:, None], offsets, len(values))
+        found = flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return (_product(_share(t[:, None], offsets, order)) * found).sum(0)
+
+    # Corners taken one at a time fuse into one loop, but 27 of them are slow to compile.
+    groups = np.split(corners, corners.shape[1] if len(position) < 3 else 1, axis=1)
+    return functools.reduce(jnp.add, map(terms, groups))
 
 
 def frequencies(d: int, size: int, dtype: Any) -> list[np.ndarray]:

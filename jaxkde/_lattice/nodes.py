@@ -30,8 +30,6 @@ from jaxkde._numerics.rows import extent, over_rows
 _LARGEST_STAMP, _BATCH = 2048, 16
 # By order: a spline's error over that difference. At order 3, binning and reading add √3/216 each.
 _SPLINE_ERROR = {2: 1 / 8, 3: 0.016}
-# By dimension: scattered points get the lattice of a grid with this many nodes on each axis.
-SIZES_FOR_POINTS = {1: 4096, 2: 384, 3: 64}
 
 
 @pytree
