@@ -13,7 +13,7 @@ from jaxkde._inputs.arrays import check_choice
 _CROSSOVER = {1: 2048, 2: 2560, 3: 5632}
 _BOUNDED_CROSSOVER = {1: 256, 2: 512, 3: 1024}
 # Beyond this many rows, a subset keeps the number of pairs that these have. But it is never under
-# this size, at which its noise costs a bandwidth about 2% of its MISE at a million rows.
+# this size, at which its noise adds a few percent to the MISE at a million rows.
 _MOST_EXACT_ROWS, _LEAST_SUBSET = 20_000, 4096
 
 
