@@ -18,7 +18,8 @@ _BY_FORMULA = 3
 
 def dot(a: Array, b: Array) -> Array:
     """A matrix product at full precision: recent GPUs would otherwise keep only 10 bits."""
-    if a.ndim == b.ndim == 2 and 0 < max(*a.shape, *b.shape) <= 2 * _BY_FORMULA:
+    # Not for 1 × 1, where XLA would go on to regroup the scalars, and overflow in extreme units.
+    if a.ndim == b.ndim == 2 and 1 < max(*a.shape, *b.shape) <= 2 * _BY_FORMULA:
         return fusible_dot(a, b)
     return jnp.matmul(a, b, precision="highest")
 
