@@ -4,6 +4,7 @@ Run it with nothing else running. It exits with an error if any results disagree
 """
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import os
@@ -11,7 +12,7 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -19,16 +20,14 @@ import first_calls
 import jax
 import numpy as np
 import peers
+import warm_calls
 from timing import Call, Report, difference, in_new_process, once, race, seconds, width_difference
+from warm_calls import normal, two_parts, worker
 
 import jaxkde
 from jaxkde._engines import spectrum
 
 Size = Callable[[int], int]  # The number of rows to use for a nominal size.
-
-
-def normal(n: int, d: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).standard_normal((n, d), np.float32)
 
 
 def sphered(n: int, d: int) -> np.ndarray:
@@ -213,8 +212,7 @@ def batches(report: Report, size: Size) -> None:
 def fft_accuracy(report: Report, size: Size) -> None:
     n = size(20_000)
     for d, tolerance in (1, 0.005), (2, 0.005), (3, 0.02):
-        data = normal(n, d)
-        data[::2] = 2 + 0.5 * data[::2]
+        data = two_parts(n, d)
 
         def select(method: str, data: np.ndarray = data) -> Callable[[], jax.Array]:
             return lambda: jaxkde.select_bandwidth(data, method=method).bandwidth
@@ -237,13 +235,28 @@ def five_columns(report: Report, size: Size) -> None:
         report.fact(what, f"{seconds(time)}, {ratio:.3f}×")
 
 
-def new_processes(report: Report, size: Size, baseline: str | None = None) -> None:
+@contextlib.contextmanager
+def revisions(baseline: str | None) -> Iterator[list[Path]]:
+    """The folders that hold this `jaxkde`, and any baseline's."""
     with tempfile.TemporaryDirectory() as folder:
-        sources = [first_calls.ROOT]
         if baseline:
             git = ["git", "-C", first_calls.ROOT, "archive", baseline, "jaxkde"]
             subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
-            sources += [Path(folder)]
+        yield [first_calls.ROOT] + [Path(folder)] * bool(baseline)
+
+
+def warm_revisions(report: Report, size: Size, baseline: str | None = None) -> None:
+    """The machine's speed drifts, so only turns taken in one run can show a change in ours."""
+    if not baseline:
+        return
+    with revisions(baseline) as (new, old), worker(new) as ours, worker(old) as theirs:
+        for name in warm_calls.WORK:
+            rival = {baseline: lambda name=name: functools.partial(theirs, name)}
+            report.race(name, functools.partial(ours, name), rival, warm_calls.TOLERANCE)
+
+
+def new_processes(report: Report, size: Size, baseline: str | None = None) -> None:
+    with revisions(baseline) as sources:
         for name, (_, tolerance) in first_calls.WORK.items():
             runs = [[first_calls.in_new_process(name, s) for s in sources] for _ in range(3)]
             times = np.median([[timed.seconds for timed in run] for run in runs], 0)
@@ -390,6 +403,7 @@ SECTIONS = {
         distribution,
         padding,
         new_processes,
+        warm_revisions,
         accelerator,
     )
 }
@@ -400,9 +414,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, help="the sections to run")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
     parser.add_argument("--output", type=Path, help="a file for the Markdown table")
-    parser.add_argument("--baseline", help="a git revision to compare with, in new_processes")
+    parser.add_argument("--baseline", help="a git revision to time beside this one")
     options = parser.parse_args()
-    SECTIONS["new_processes"] = functools.partial(new_processes, baseline=options.baseline)
+    for section in new_processes, warm_revisions:
+        SECTIONS[section.__name__] = functools.partial(section, baseline=options.baseline)
     # The peers and the child processes need room on the GPU too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

@@ -29,7 +29,8 @@ def first_pdf() -> Timed:
 
 
 def first_fit(data: np.ndarray) -> Timed:
-    return once(lambda: jaxkde.fit(data).bandwidth)
+    kde, seconds = once(lambda: jaxkde.fit(data))
+    return Timed(kde.pdf(data), seconds)
 
 
 def groups() -> Timed:

@@ -5,8 +5,6 @@ from pathlib import Path
 # Most of the time goes on compiling. JAX reads these on import, in the tests' child processes too.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-# With a size limit JAX locks the folder, so that no worker reads what another is still writing.
-os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**31))
 
 import jax
 import numpy as np

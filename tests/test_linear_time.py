@@ -10,7 +10,7 @@ import jaxkde
 from jaxkde._engines.exact import Pairs
 from jaxkde._engines.folded import Folded
 from jaxkde._engines.interface import Rows
-from jaxkde._engines.subset import draw_subset
+from jaxkde._engines.subset import draw_subset, measure_importance
 from jaxkde._inputs.sample import read_sample
 from jaxkde.theory import NormalMixture
 
@@ -97,6 +97,21 @@ def test_a_subset_estimates_the_sums_even_with_very_unequal_weights(bounds, rng)
     assert_allclose(ratio(np.ones(N)), 1, atol=0.1)
     assert_allclose(ratio(np.exp(4 * rng.normal(size=N))), 1, atol=0.01)
     assert_allclose(ratio(1.0 * (np.arange(N) < 1000)), 1, atol=1e-5)
+
+
+def test_a_subset_favours_dense_rows_and_still_weighs_them_fairly(rng):
+    dense = np.arange(N) < N // 10
+    x = np.where(dense, 1 + 0.1 * rng.normal(size=(5, N)), rng.normal(size=(5, N)))
+    w = np.r_[np.full(N - 1, 1 / (N - 1)), 0].astype(np.float32)
+
+    @jax.jit
+    def draw(x, w):
+        return draw_subset(w, 1024, measure_importance(Rows.of(x, w, None), jnp.eye(5)))
+
+    rows, weights = jax.device_get(draw(x, w))
+    assert dense[rows].mean() > 0.2
+    assert_allclose(weights @ dense[rows], 0.1, atol=0.02)
+    assert N - 1 not in rows
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def test_two_thousand_sizes(rng, compilations):
 def test_padding_adds_at_most_15_percent_to_the_pairs_of_a_large_call(rng):
     for n, m in np.exp(rng.uniform(np.log(30), np.log(1e7), (500, 2))).astype(int).tolist():
         if n * m > 2**28:
-            rows = padding.standard_size(n, m, None, least=256)
+            rows = padding.standard_size(n, m, None, least=512)
             assert n * m <= rows * padding.standard_size(m, rows, None) <= 1.15 * n * m
 
 

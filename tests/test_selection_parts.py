@@ -1,5 +1,6 @@
 """The pieces that a search is made from."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,3 +47,16 @@ def test_rounding_step(rng, dtype):
     step, regular = find_rounding(values, find_atoms(values), jnp.ones(3))
     assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
     assert regular.tolist() == [True, True, False]
+
+
+@pytest.mark.optimised
+@pytest.mark.parametrize("n", [1000, 70_000], ids=["by bisection", "by digits"])
+def test_quantiles_of_awkward_columns(n, dtype, rng):
+    z = rng.normal(size=n)
+    x = np.array([z, z.round(), 1e6 + z, np.exp(15 * z), -1e-20 * z**2, 0 * z], dtype)
+    w = rng.random(n) * (np.abs(z) < 2)
+    w, p = w / w.sum(), np.array([1e-30, 0.01, 0.25, 0.5, 0.9, 1 - 1e-6], dtype)
+    found = np.asarray(jax.jit(quantiles)(x, w.astype(dtype), p))[..., None]
+    assert ((x == found) & (w > 0)).any(-1).all()
+    assert ((x < found) @ w < p[:, None] + 1e-5).all()
+    assert ((x <= found) @ w > p[:, None] - 1e-5).all()

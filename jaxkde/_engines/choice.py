@@ -13,7 +13,7 @@ from jaxkde._inputs.arrays import check_choice
 _CROSSOVER = {1: 2048, 2: 2560, 3: 5632}
 _BOUNDED_CROSSOVER = {1: 256, 2: 512, 3: 1024}
 # Beyond this many rows, a subset keeps the number of pairs that these have. But it is never under
-# this size, at which its noise adds a few percent to the MISE at a million rows.
+# this size, at which its noise adds a percent or two to the MISE at a million rows.
 _MOST_EXACT_ROWS, _LEAST_SUBSET = 20_000, 4096
 
 
@@ -33,7 +33,7 @@ class Route(NamedTuple):
     def term_by_term(self, rows: Rows) -> Pairs:
         subset = None
         if self.subsampled:
-            subset = draw_subset(rows.weights, _subset_size(len(rows.weights)))
+            subset = draw_subset(rows.weights, _subset_size(len(rows.weights)), rows.importance)
         return (Pairs if rows.bounds is None else Folded)(rows, subset)
 
     def row_cost(self, n: int) -> int:

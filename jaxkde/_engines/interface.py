@@ -27,6 +27,7 @@ class Rows(NamedTuple):
     own: Array  # Σ wᵢwⱼ over own pairs. One over it is the effective sample size.
     ties: Array  # Σ wᵢwⱼ over pairs that share a label, less `own`.
     labels: Array | None = None  # (n,) integers. None gives each row its own.
+    importance: Array | None = None  # (n,): how much to favour each row in a `Subset`.
 
     @classmethod
     def of(cls, x: Array, w: Array, bounds: Bounds | None, counts: Array | None = None) -> "Rows":

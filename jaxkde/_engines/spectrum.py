@@ -124,9 +124,8 @@ class Binned(NamedTuple):
             return binning.deposit(position, w, size, _ORDER), jnp.where(beyond, w, 0).sum()
 
         shared = frame, origin, whiten(frame, mean - origin), half
-        table, wrapped = over_rows(chunk, x, w, shared, 2 * size**d)
-        mass = binning.gather_table(table, d, size, _ORDER)
-        omega = binning.frequencies(d, size, x.dtype)
+        mass, wrapped = over_rows(chunk, x, w, shared, binning.overhead(d, size, _ORDER))
+        mass, omega = binning.wrap(mass, size), binning.frequencies(d, size, x.dtype)
         for k in bounds.columns if bounds else ():
             mass, echo = _reflect(mass, k, omega[k], mirrored[k])
             own *= 1 + echo

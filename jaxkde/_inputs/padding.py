@@ -26,8 +26,9 @@ from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
 
 # Padding may add this much work to any call, or this share to a call of any size.
 _FREE, _SHARE = 2**23, 0.1
-# Where it is free, sizes go up in these steps and then by doubling. Rows start at the last.
+# Where it is free, sizes go up in these steps and then by doubling.
 _SMALL_SIZES = (1, 16, 64, 256)
+_FEWEST_ROWS = 512
 # Points are taken in blocks of about this much work, and so many that nearby ones can share tiles.
 _BLOCK_WORK, _LEAST_BLOCK = 2**33, 2**16
 
@@ -44,7 +45,8 @@ def standard_size(size: int, cost: float, inputs: Any, *, axes: int = 2, least: 
         return size
     # Under `vmap` the work is multiplied by a number of lanes that cannot be seen from here.
     spare = max(size * _SHARE / axes, 0 if is_traced(constant(inputs)) else _FREE / cost)
-    step = next((s for s in _SMALL_SIZES if s >= max(size, least)), 1 << (size - 1).bit_length())
+    least = max(size, least)
+    step = next((s for s in _SMALL_SIZES if s >= least), 1 << (least - 1).bit_length())
     while -size % step > spare:
         step //= 2
     return size + -size % step
@@ -62,7 +64,7 @@ def standard_shape(shape: Sequence[int], cost: float, inputs: Any) -> tuple[int,
 def pad_rows(sample: Sample, cost: float, others: Any = None) -> Sample:
     """The sample at a standard size, where a row costs `cost`. `others` are the call's arrays."""
     n, inputs = len(sample.rows), (sample, others)
-    size = standard_size(n, cost, inputs, least=_SMALL_SIZES[-1])
+    size = standard_size(n, cost, inputs, least=_FEWEST_ROWS)
     if size == n and (is_traced(inputs) or not _can_pad(inputs)):
         return sample
     if (known := _padded.get(sample)) is not None and len(known.rows) == size:

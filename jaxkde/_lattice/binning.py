@@ -4,7 +4,6 @@ Positions are in cells, with shape (d, rows). Order 2 is linear and order 3 quad
 """
 
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -17,42 +16,44 @@ _SPLINES = {2: [[-1, 1], [1, 0]], 3: [[0.5, -1, 0.5], [-1, 1, 0], [0.5, 0.5, 0]]
 
 
 def deposit(position: Array, w: Array, size: int, order: int) -> Array:
-    """The rows' mass, as a table for `gather_table`. Tables of separate rows add.
+    """The rows' mass on a lattice with a margin, which `wrap` removes. Those of separate rows add.
 
-    Each row adds one run of numbers to its cell, which is much faster than a scatter per corner.
+    Each row adds one block of numbers, which is much faster than a scatter for each corner.
     """
-    cell, t = _locate(position, size, order)
-    by_runs = functools.partial(_deposit_runs, cell, t, w, size, order)
-    if (len(position), order) != (1, 2):
-        return by_runs()
+    d, (cell, t) = len(position), _locate(position, size, order)
+
+    def in_blocks() -> Array:
+        block, axes = w, tuple(range(d))
+        for k in axes:
+            shares = _share(t[k, :, None], np.arange(order)[None], order)
+            block = block[..., None] * shares.reshape(len(w), *[1] * k, order)
+        layout = jax.lax.ScatterDimensionNumbers(tuple(range(1, d + 1)), (), axes)
+        blank = jnp.zeros_like(block, shape=(size + order - 1,) * d)
+        return jax.lax.scatter_add(blank, cell.T, block, layout, mode="promise_in_bounds")
 
     def as_complex() -> Array:
         pair = jax.lax.complex(w * (1 - t[0]), w * t[0])
-        table = jnp.zeros_like(pair, shape=size).at[cell[0]].add(pair, mode="promise_in_bounds")
-        return jnp.stack([table.real, table.imag], -1)
+        sums = jnp.zeros_like(pair, shape=size + 1).at[cell[0]].add(pair, mode="promise_in_bounds")
+        return sums.real + jnp.roll(sums.imag, 1)
 
-    # A CPU adds one complex number twice as fast as a run of two. A GPU has no such atomic add.
-    return jax.lax.platform_dependent(cpu=as_complex, default=by_runs)
-
-
-def _deposit_runs(cell: Array, t: Array, w: Array, size: int, order: int) -> Array:
-    d = len(cell)
-    in_run = min(d, 2)  # A run over three axes would make the table too large.
-    table = jnp.zeros_like(w, shape=(size**d, order**in_run))
-    for offsets in np.split(_corners(d, order), order ** (d - in_run), axis=1):
-        run = _product(
-            [w[:, None], *(_share(t[k, :, None], offsets[k, None], order) for k in range(d))]
-        )
-        table = table.at[_flat(cell, offsets[:, 0], size)].add(run, mode="promise_in_bounds")
-    return table
+    if (d, order) != (1, 2):
+        return in_blocks()
+    # A CPU adds one complex number twice as fast as a block of two. A GPU has no such atomic add.
+    return jax.lax.platform_dependent(cpu=as_complex, default=in_blocks)
 
 
-def gather_table(table: Array, d: int, size: int, order: int) -> Array:
-    """The mass at each lattice node, with shape (size,)·d."""
-    axes = tuple(range(d))[-2:]
-    offsets = itertools.product(range(order), repeat=len(axes))
-    parts = (jnp.roll(table[:, k].reshape((size,) * d), o, axes) for k, o in enumerate(offsets))
-    return functools.reduce(jnp.add, parts)
+def overhead(d: int, size: int, order: int) -> int:
+    """What a `deposit` costs whatever its rows, as a number of rows."""
+    return size**d // order**d
+
+
+def wrap(mass: Array, size: int) -> Array:
+    """The mass at each node, with shape (size,)·d. Each margin goes to the start of its axis."""
+    for axis in range(mass.ndim):
+        body, margin = jnp.split(mass, [size], axis)
+        widths = [(0, size - margin.shape[k] if k == axis else 0) for k in range(mass.ndim)]
+        mass = body + jnp.pad(margin, widths)
+    return mass
 
 
 def read(values: Array, position: Array, order: int) -> Array:

@@ -143,11 +143,9 @@ def smooth_on_lattice(task: Task, rows: Array, w: Array | None, layout: Layout) 
         near, x = task.near(x, w)
         return binning.deposit((task.whiten(x) - start) / cell, jnp.where(near, w, 0), size, order)
 
-    table = over_rows(chunk, rows.T, w, (task, start, cell), 2 * size**d)
-    mass, omega = (
-        binning.gather_table(table, d, size, order),
-        binning.frequencies(d, size, rows.dtype),
-    )
+    cost = binning.overhead(d, size, order)
+    mass = over_rows(chunk, rows.T, w, (task, start, cell), cost, transposed=True)
+    mass, omega = binning.wrap(mass, size), binning.frequencies(d, size, rows.dtype)
     # Binning blurs the rows with one spline, and reading the result blurs it with another.
     transfer = _transform(task.kernel, cell[:, 0], omega, size) / binning.blur(omega, order + 3)
     scale = jnp.exp(-log_det(task.factor)) / jnp.prod(cell)
@@ -235,7 +233,7 @@ def _stamp(task: Task, x: Array, w: Array | None) -> Array:
 
     def batch(i: Array) -> Array:
         number = _BATCH * i + jnp.arange(_BATCH, dtype=jnp.int32)
-        return over_rows(chunk, x, w, (task, number), count // _BATCH)
+        return over_rows(chunk, x, w, (task, number), count // _BATCH, transposed=True)
 
     area = jnp.minimum(_footprint(task).prod(), _LARGEST_STAMP)
     return up_to(-(-area // _BATCH), batch) * task.scale

@@ -28,6 +28,7 @@ FAR = 1e18
 _ASYMMETRY = 1e-3
 
 
+@jax.jit
 def is_valid(bandwidth: Array) -> Array:
     bandwidth = jax.lax.stop_gradient(bandwidth)
     if bandwidth.ndim < 2:

@@ -1,7 +1,7 @@
 """Control flow that stays cheap under `vmap`. A *lane* is one element of its batch."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -78,15 +78,23 @@ def evaluate(program: Jaxpr, constants: list[Array], *arguments: Array) -> list[
     return jaxpr_as_fun(ClosedJaxpr(program, constants))(*arguments)
 
 
+def one_lane(
+    function: Callable[..., Sequence[Array]], inputs: Sequence[Array], batched: Sequence[bool]
+) -> tuple[Callable[[Any], list[Array]], Any]:
+    """The function of one lane's part of the `batched` inputs; and those inputs, to map it over."""
+
+    def lane(own: list[Array | None]) -> list[Array]:
+        return list(function(*(x if y is None else y for x, y in zip(inputs, own, strict=True))))
+
+    return lane, [x if is_own else None for x, is_own in zip(inputs, batched, strict=True)]
+
+
 def _sequential(run: Callable[[list[Array]], list[Array]]) -> Any:
     function = jax.custom_batching.custom_vmap(run)
 
     @function.def_vmap
     def rule(size: int, batched: list[Any], inputs: list[Array]) -> tuple[list[Array], list[bool]]:
-        def lane(own: list[Array | None]) -> list[Array]:
-            return function([x if y is None else y for x, y in zip(inputs, own, strict=True)])
-
-        own = [x if is_own else None for x, is_own in zip(inputs, batched[0], strict=True)]
+        lane, own = one_lane(lambda *inputs: function(list(inputs)), inputs, batched[0])
         results = jax.lax.platform_dependent(
             cpu=lambda: jax.lax.map(lane, own),
             default=lambda: jax.vmap(run, ([0 if b else None for b in batched[0]],))(inputs),

@@ -3,6 +3,7 @@
 XLA's CPU backend sorts those four times faster than floats, and a search over them is exact.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -13,6 +14,7 @@ from jax.lax import stop_gradient
 from jaxkde._numerics.rows import over_rows
 
 SORT_COST = 256  # For each item, in the units of `padding`.
+_DIGIT = 16  # Bits. A histogram of so many bins pays for more rows than that.
 
 
 def keys_of(x: Array) -> Array:
@@ -69,16 +71,44 @@ def least_float(holds: Callable[[Array], Array], like: Array) -> Array:
 def quantiles(x: Array, w: Array, p: Array) -> Array:
     """Each column's quantiles, (len(p), d), by sums alone: no sort. The weights sum to 1."""
 
-    def mass_up_to(x: Array, w: Array, value: Array) -> Array:
-        return jnp.where(x[None] <= value[..., None], w[None, None], 0).sum(-1)
-
     def matching(x: Array, w: Array, value: Array) -> tuple[Array, Array]:
         hit = (x[None] == value[..., None]) & (w > 0)[None, None]
         return jnp.where(hit, (x - stop_gradient(x))[None], 0).sum(-1), hit.sum(-1, dtype=x.dtype)
 
-    def reached(value: Array) -> Array:
-        return over_rows(mass_up_to, *stop_gradient((x, w)), value) >= p[:, None]
-
-    value = least_float(reached, jnp.zeros((len(p), len(x)), x.dtype))
+    search = _by_digits if len(w) > 2**_DIGIT else _by_bisection
+    value = search(*stop_gradient((x, w, p)))
     # This adds zero, with the derivative of the rows that hold the value.
     return value + jnp.divide(*over_rows(matching, x, w, value))
+
+
+def _by_bisection(x: Array, w: Array, p: Array) -> Array:
+    def mass_up_to(x: Array, w: Array, value: Array) -> Array:
+        return jnp.where(x[None] <= value[..., None], w[None, None], 0).sum(-1)
+
+    def reached(value: Array) -> Array:
+        return over_rows(mass_up_to, x, w, value) >= p[:, None]
+
+    return least_float(reached, jnp.zeros((len(p), len(x)), x.dtype))
+
+
+def _by_digits(x: Array, w: Array, p: Array) -> Array:
+    """Radix selection: a histogram of the keys gives each digit in turn, the highest first."""
+    base, bits = 2**_DIGIT, 8 * x.dtype.itemsize
+    count = jax.vmap(lambda digits, mass: jnp.zeros(base, w.dtype).at[digits].add(mass))
+
+    def histogram(x: Array, w: Array, found: Array, shift: int) -> Array:
+        keys = keys_of(x) >> shift
+        mass = jnp.where((keys >> _DIGIT)[None] == found[..., None], w[None, None], 0)
+        return jax.vmap(count, (None, 0))((keys % base).astype(jnp.int32), mass)
+
+    # The digits so far. Until there is one, a single histogram serves every p.
+    found, wanted = jnp.zeros((1, len(x)), f"uint{bits}"), p[:, None]
+    for shift in range(bits - _DIGIT, -1, -_DIGIT):
+        mass = over_rows(functools.partial(histogram, shift=shift), x, w, found)
+        running, digits = jnp.cumsum(mass, -1), jnp.arange(base, dtype=found.dtype)[None, None]
+        # Rounding may leave the total short of what is wanted. Then the last digit in use serves.
+        last = jnp.where(mass > 0, digits, 0).max(-1, keepdims=True)
+        digit = jnp.where((running >= wanted[..., None]) & (mass > 0), digits, last).min(-1)
+        wanted = wanted - jnp.where(digits < digit[..., None], mass, 0).sum(-1)
+        found = found << _DIGIT | digit
+    return _floats_of(found)

@@ -1,6 +1,7 @@
 """Compiling a function for eager calls, whose first run should not be long in coming."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,14 @@ from jax.sharding import PartitionSpec
 from jaxkde._numerics.interrupt import wait_for
 from jaxkde._numerics.tracing import is_traced, is_transformed
 
+# Each of these saves compile time: one module for each core, and no costly passes.
+_QUICK: dict[str, Any] = {
+    "xla_cpu_parallel_codegen_split_count": os.cpu_count(),
+    "xla_llvm_disable_expensive_passes": True,
+}
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
-_EMITTER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+if jax.__version_info__ < (0, 11):
+    _QUICK["xla_cpu_use_fusion_emitters"] = False
 # While no axis is longer than this, less effort from LLVM costs a run a few milliseconds at most.
 _SHORT = 2048
 
@@ -59,13 +66,16 @@ class Program:
         jit = functools.partial(jax.jit, function, static_argnames=static)
         self.inline = jit()  # Only this one can be called inside another program.
         self._quick, self._unoptimised = (
-            jit(compiler_options={"xla_backend_optimization_level": level, **_EMITTER})
+            jit(compiler_options={"xla_backend_optimization_level": level, **_QUICK})
             for level in (1, 0)
         )
 
     def for_arrays(self, arrays: Any, *, light: bool) -> Any:
         """The one for an eager call. A `light` function's work is linear in its inputs."""
-        length = max((size for x in arrays for size in getattr(x, "shape", ())), default=1)
-        if length > _SHORT or jax.default_backend() != "cpu":
+        if longest_axis(arrays) > _SHORT or jax.default_backend() != "cpu":
             return self.inline
         return self._unoptimised if light else self._quick
+
+
+def longest_axis(arrays: Any) -> int:
+    return max((size for x in arrays for size in getattr(x, "shape", ())), default=1)

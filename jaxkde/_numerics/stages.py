@@ -21,11 +21,13 @@ from jax.interpreters import batching, mlir
 
 from jaxkde._numerics.devices import has_mesh
 from jaxkde._numerics.interrupt import wait_for
+from jaxkde._numerics.lanes import one_lane
 from jaxkde._numerics.primitives import Call, Flat, primitive
-from jaxkde._numerics.programs import Program
+from jaxkde._numerics.programs import Program, longest_axis
 from jaxkde._numerics.tracing import is_staged, is_traced
 
 _STAGE = primitive("stage")
+_FEW_ROWS = 512
 
 
 class _Options(NamedTuple):
@@ -88,12 +90,7 @@ class _Batched:
     lanes: int | None  # As for `stage`, or None for all at once on any platform.
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        own = [x if batched else None for x, batched in zip(arrays, self.batched, strict=True)]
-
-        def lane(own: list[Array | None]) -> list[Array]:
-            inputs = (x if y is None else y for x, y in zip(arrays, own, strict=True))
-            return list(self.function(*inputs))
-
+        lane, own = one_lane(self.function, arrays, self.batched)
         if self.lanes is None:
             return jax.vmap(lane)(own)
         # A CPU gains nothing from lanes, and a batched loop keeps all busy until the last is done.
@@ -126,6 +123,8 @@ def _run(*arrays: Array, call: Call) -> list[Array]:
     function, light = call.function, call.options.light
     if isinstance(function, _Flattened):
         return function(*arrays, function=function.program.for_arrays(arrays, light=light))
+    # A derivative makes only a few passes over the pairs, where the stage itself may make dozens.
+    light |= not isinstance(function, _Batched) and longest_axis(arrays) <= _FEW_ROWS
     return _derived_program(function).for_arrays(arrays, light=light)(*arrays)
 
 

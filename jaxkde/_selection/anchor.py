@@ -45,11 +45,15 @@ _MANY_DIMENSIONS = 4
 _RIDGE = 1e-3
 
 
-class _State(NamedTuple):
-    root: Array
-    # The a in K = (2/a)Σ, for a steady pilot and for one that explores.
+class _Sharpness(NamedTuple):
+    """The a in K = (2/a)Σ, for a steady pilot and for one that explores."""
+
     steady: Array
     sharp: Array
+
+
+class _State(NamedTuple):
+    root: Array
     turns: Array
     exploring: Array
     moving: Array
@@ -58,9 +62,10 @@ class _State(NamedTuple):
 def anchor(problem: Problem, plan: Plan) -> Array:
     """A root of the anchor, within the structure. Its derivative is that of the turns taken."""
     plan = plan.basic
-    turn = functools.partial(_turn, problem, plan=plan)
-    state = repeat(turn, _start(problem, plan=plan), lambda state: state.moving, _MOST_TURNS)
-    fixed = constant((problem, state))
+    sharpness, state = _start(problem, plan=plan)
+    turn = functools.partial(_turn, problem, sharpness, plan=plan)
+    state = repeat(turn, state, lambda state: state.moving, _MOST_TURNS)
+    fixed = constant((problem, state.root, sharpness.steady))
     # Near copies draw the anchor into their groups, heavy tails into their dense core, and rows
     # that lie exactly on a plane into that.
     shrunk, solid = _inspect(*fixed, plan=plan)
@@ -69,7 +74,7 @@ def anchor(problem: Problem, plan: Plan) -> Array:
 
 
 @light_stage
-def _start(problem: Problem, *, plan: Plan) -> _State:
+def _start(problem: Problem, *, plan: Plan) -> tuple[_Sharpness, _State]:
     d, n = plan.structure.d, problem.n
 
     def sharpness(share: Array) -> Array:
@@ -83,13 +88,13 @@ def _start(problem: Problem, *, plan: Plan) -> _State:
     explore = (sharp > _SETTLED * steady) & (n >= _ROWS_PER_COLUMN * d - 0.5)
     # Sphering puts two clusters just two deviations apart, but many single columns can show them.
     first = jnp.where(explore, jnp.diag(deviations(problem.root)), problem.root)
-    return _State(first, steady, sharp, jnp.int32(0), explore, jnp.array(True))
+    return _Sharpness(steady, sharp), _State(first, jnp.int32(0), explore, jnp.array(True))
 
 
 @heavy_stage
-def _turn(problem: Problem, state: _State, *, plan: Plan) -> _State:
+def _turn(problem: Problem, sharpness: _Sharpness, state: _State, *, plan: Plan) -> _State:
     structure, limits, d = plan.structure, problem.limits, plan.structure.d
-    a = jnp.where(state.exploring, state.sharp, state.steady)
+    a = jnp.where(state.exploring, sharpness.sharp, sharpness.steady)
     pilot_for = functools.partial(_pilot, a=a, problem=problem, structure=structure)
     pilot = pilot_for(state.root)
     root, room = _covariance_within(problem.sums, pilot, a, structure)
@@ -103,24 +108,24 @@ def _turn(problem: Problem, state: _State, *, plan: Plan) -> _State:
     moved, turns = ~is_close(pilot_for(root), pilot, _SETTLED), state.turns + 1
     exploring = state.exploring & moved & (turns < _EXPLORING_TURNS)
     moving = usable & (moved | state.exploring)
-    return state._replace(root=root, turns=turns, exploring=exploring, moving=moving)
+    return _State(root, turns, exploring, moving)
 
 
 @light_stage
-def _inspect(problem: Problem, state: _State, *, plan: Plan) -> tuple[Array, Array]:
+def _inspect(problem: Problem, root: Array, a: Array, *, plan: Plan) -> tuple[Array, Array]:
     """Whether it is far narrower than the data, though not flat; and whether it is not flat."""
-    pilot = _pilot(state.root, state.steady, problem, plan.structure)
+    pilot = _pilot(root, a, problem, plan.structure)
     flat = (diagonal(pilot) < 3 * jnp.finfo(pilot.dtype).eps ** 0.5 * deviations(pilot)).any()
-    return ~is_wider(_SPAN * state.root, problem.root) & ~flat, ~flat
+    return ~is_wider(_SPAN * root, problem.root) & ~flat, ~flat
 
 
 @heavy_stage
-def _holds_clusters(problem: Problem, state: _State, *, plan: Plan) -> Array:
-    n, wide = problem.n, _SPAN * _pilot(state.root, state.steady, problem, plan.structure)
+def _holds_clusters(problem: Problem, root: Array, a: Array, *, plan: Plan) -> Array:
+    n, wide = problem.n, _SPAN * _pilot(root, a, problem, plan.structure)
     crowded = n * problem.sums.near(wide).affinity(wide) >= jnp.sqrt(n)
     if plan.structure.d < _MANY_DIMENSIONS:
         return crowded
-    return crowded & (_gain_of_a_typical_row(problem, state.root, plan) > 0)
+    return crowded & (_gain_of_a_typical_row(problem, root, plan) > 0)
 
 
 def _pilot(root: Array, a: Array, problem: Problem, structure: Structure) -> Array:

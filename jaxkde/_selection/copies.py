@@ -78,12 +78,13 @@ def merge_copies(
     # Skipping pairs by label is exact, where taking their weight away again would cancel.
     by_label = genuine & accounted
     excess = jnp.where(excess > _NEGLIGIBLE * rows.own, excess, 0)
-    merged = choose(
+    own, ties, labels = choose(
         by_label,
         (rows.own + tied, jnp.zeros_like(tied), labels),
         (rows.own + excess, rows.ties - excess, rows.numbers),
     )
-    return Rows(x, w, rows.bounds, *merged), ~(by_label | near) & (2 * excess <= tied)
+    rows = rows._replace(own=own, ties=ties, labels=labels)
+    return rows, ~(by_label | near) & (2 * excess <= tied)
 
 
 def nuggets(sums: Engine, kernel: Array) -> Array:

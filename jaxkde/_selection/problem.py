@@ -9,6 +9,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._engines.interface import Engine, Rows
+from jaxkde._engines.subset import measure_importance
 from jaxkde._inputs.sample import Sample, clean, is_sound
 from jaxkde._numerics.factors import deviations, is_valid
 from jaxkde._numerics.lanes import cond_any
@@ -71,17 +72,12 @@ def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> 
     Rows closer than the factor `radius` are copies too.
     """
     plan = plan.basic
-    ok = np.True_ if request.init is None else _is_valid(constant(request.init), plan=plan)
+    ok = np.True_ if request.init is None else is_valid(constant(request.init))
     problem, clues = _describe(request.sample, request.floor, ok, plan=plan, untie=untie)
     if clues is None:
         return problem
     needed = clues.tied if radius is None else clues.tied | (radius[0, 0] > 0)
     return cond_any(needed, lambda: _without_copies(problem, clues, radius, plan=plan), problem)
-
-
-@light_stage
-def _is_valid(init: Array, *, plan: Plan) -> Array:
-    return is_valid(init)
 
 
 @light_stage
@@ -128,6 +124,9 @@ def _describe(
         limits = _limits(rows, clues, least)
     else:
         limits = _limits_above(floor, jnp.maximum(least, step / 2), rows)
+    if plan.route.subsampled:
+        importance = measure_importance(rows, root)
+        given, rows = (part._replace(importance=importance) for part in (given, rows))
     sums = plan.route.engine(rows._replace(labels=rows.numbers))
     root *= poison(ok, x.dtype)
     return Problem(given, sums, centre, root, ties.step, limits, stop_gradient(ties), ok), clues

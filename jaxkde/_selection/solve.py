@@ -46,6 +46,15 @@ class _Outcome(NamedTuple):
     trace: Trace | None = None
 
 
+class _Report(NamedTuple):
+    selection: Selection
+    last: Array
+    sparse: Array  # Whether its kernels hold few rows.
+    ok: Array
+    fine: Array
+    suspect: Array  # Whether a finer factor may be better.
+
+
 def solve(request: Request, radius: Array | None, plan: Plan) -> Found:
     """`radius` is as for `pose`."""
     untie = recipe_for(plan.criterion).untie and plan.guard
@@ -164,10 +173,7 @@ def _wrapped(problem: Problem, factor: Array, ok: Array, *, plan: Plan) -> Array
 
 
 @light_stage
-def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> tuple[Any, ...]:
-    """The selection and the last factor; and whether its kernels hold few rows, it is valid, it may
-    be resolving near copies, and a finer one may be better.
-    """
+def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> _Report:
     factor, value, minimum = outcome[:3]
     ok, last, steps = problem.ok, stop_gradient(factor), jnp.int32(0)
     if minimum is None:
@@ -182,7 +188,7 @@ def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> tuple[Any, ..
 
     # NaN has to come straight from the inputs, because the search hides them from the gradient.
     x, w = problem.given[:2]
-    nan = (jnp.where(ok, 0, x.sum(0) + w) * poison(ok, x.dtype)).sum()
+    nan = jnp.where(ok, 0, x.sum() + w.sum()) * poison(ok, x.dtype)
     status = first_of((~ok, Status.INVALID), otherwise=status)
     reason = first_of((~ok, Reason.NONE), otherwise=reason)
     bandwidth, (trace, ties) = (
@@ -196,7 +202,7 @@ def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> tuple[Any, ..
     neighbours = -value / variance(factor, problem.n)
     sparse = (neighbours < too_few_neighbours(problem.n, len(x))) & (plan.criterion == "auto")
     fine = ok & near_copies.may_resolve_groups(problem, last, sparse)
-    return selection, last, sparse, ok, fine, near_copies.may_go_deeper(problem, last)
+    return _Report(selection, last, sparse, ok, fine, near_copies.may_go_deeper(problem, last))
 
 
 def _verdict(end: Minimum, fault: Array, problem: Problem, plan: Plan) -> tuple[Array, Array]:
