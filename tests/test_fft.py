@@ -8,6 +8,7 @@ from helpers import assert_same_bandwidth, random_covariance, widths
 from numpy.testing import assert_allclose
 
 from jaxkde import Status, lscv, select_bandwidth
+from jaxkde.theory import wand_jones
 
 pytestmark = pytest.mark.optimised
 N, METHODS = 20_000, ("fft", "exact")
@@ -157,6 +158,17 @@ def test_ten_million_rows_in_float32(rng):
     assert single.converged
     assert_same_bandwidth(single.bandwidth, double.bandwidth, 0.005)
     assert 0.6 < widths(single.bandwidth, 1.06 * 1e-7**0.2) < 1.4
+
+
+@pytest.mark.slow
+def test_the_default_tends_to_the_best_shape_where_the_anchor_has_another():
+    with jax.enable_x64():
+        truth, n = wand_jones("E"), 10**6
+        data = np.float32(truth.sample(jax.random.key(0), n))
+        least = truth.mise(n, truth.optimal_bandwidth(n))
+    H = np.float64(select_bandwidth(data).bandwidth)
+    with jax.enable_x64():
+        assert truth.mise(n, H) < 1.015 * least
 
 
 def test_fft_refuses_four_columns(rng):

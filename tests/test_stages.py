@@ -1,5 +1,6 @@
 """What eager searches compile, and what batches of them hold in memory."""
 
+import gc
 import logging
 
 import jax
@@ -55,10 +56,12 @@ def test_an_eager_gradient_reaches_what_a_criterion_closes_over(rng):
     np.testing.assert_allclose(jax.grad(bandwidth)(-1.0), np.exp(-1), rtol=1e-3)
 
 
-def test_jaxs_debugging_modes_find_nothing(rng):
+def test_jaxs_debugging_modes_find_nothing(rng, request):
     x = jnp.asarray(rng.normal(size=41))
     with jax.debug_nans(True):
         assert np.isfinite(jax.grad(lambda x: jaxkde.logpdf(0.0, x, 0.3))(x)).all()
+    gc.freeze()  # Or each check would search every object that earlier tests have left.
+    request.addfinalizer(gc.unfreeze)
     with jax.check_tracer_leaks():
         for shape in (43, 2), (1031, 12):
             slope = jax.grad(lambda x: jaxkde.logpdf(x[0], x, 0.3) + jaxkde.ecdf(x[0], x))

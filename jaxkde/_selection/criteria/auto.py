@@ -4,8 +4,8 @@
 
 SE is LSCV's standard error, so a gain that rests on a few pairs counts for little. D is how far the
 shape of H is from the anchor's, so a kernel becomes a needle only on strong evidence. P is 0
-unless H is larger than any density calls for, as SE would make it for a few dozen rows. The loss
-grows as n^(4/(d+4)), so all three fade beside it, and the minimum tends to LSCV's.
+unless H is larger than any density calls for, as SE would make it for a few dozen rows. SE and b
+fade as n grows, so the minimum tends to LSCV's.
 """
 
 import math
@@ -31,6 +31,8 @@ from jaxkde._selection.structure import Structure
 # b, and what it gains for each free parameter of H. With less, LSCV bends the kernel along a few
 # close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
 _STIFFNESS, _STIFFNESS_PER_PARAMETER = 5.0, 0.2
+# Beyond this many rows, b falls as the variance of LSCV's minimum does, which is as n^(−d/(d+4)).
+_MANY_ROWS = 10_000
 # P is this many times d·s², for a kernel eˢ times as wide as the oversmoothed one. It is several
 # times the loss's own curvature, and no more, so that one learning rate still suits any data.
 _CEILING_STIFFNESS = 6.0
@@ -41,6 +43,7 @@ class _Args(NamedTuple):
     anchored: Array  # The oversmoothed factor for the anchor, above the floor.
     spread: Array  # (d,)
     ceiling: Array  # The log determinant of the data's own oversmoothed factor.
+    stiffness: Array | float  # b
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -57,10 +60,18 @@ def _build(problem: Problem, root: Array, *, plan: Plan) -> Criterion:
     # Two rows that are each spread evenly over a step δ differ by a variance of δ²/6 more.
     spread = problem.step / math.sqrt(6)
     ceiling = _ceiling(problem, add_floor(problem.oversmoothed, floor, structure))
-    args = _Args(CrossValidation.of(problem.sums.rows), anchored, spread, ceiling)
+    lscv = CrossValidation.of(problem.sums.rows)
+    args = _Args(lscv, anchored, spread, ceiling, _stiffness(problem.n, plan))
     given = CrossValidation.of(problem.given), plan.route.engine(problem.given)
     value = Partial(CrossValidation.value, *given)
     return Criterion(Partial(_loss, structure), args, anchored, value, flat=None, uses_view=True)
+
+
+def _stiffness(n: Array, plan: Plan) -> Array | float:
+    d, b = plan.structure.d, _STIFFNESS + _STIFFNESS_PER_PARAMETER * plan.structure.size
+    if plan.route.subsampled:  # The noise of a subset does not fall with n.
+        return b
+    return b * jnp.minimum(_MANY_ROWS / n, 1) ** (d / (d + 4))
 
 
 def _ceiling(problem: Problem, widest: Array) -> Array:
@@ -74,7 +85,7 @@ def _ceiling(problem: Problem, widest: Array) -> Array:
 
 
 def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple[Array, Array]:
-    (lscv, anchored, spread, ceiling), d = args, len(factor)
+    (lscv, anchored, spread, ceiling, stiffness), d = args, len(factor)
     # Distinct pairs are spread over the rounding, so that they do not reward a kernel that
     # resolves the lattice. A row's own pair is not.
     wider = add_floor(factor, spread, structure.unrestricted)
@@ -89,7 +100,6 @@ def _loss(structure: Structure, factor: Array, view: View, args: _Args) -> tuple
     sharing = 1 + jnp.maximum(1 - criterion.size / variance, 0)
     error = variance * jnp.sqrt(2 * c * sharing * lscv.own)
     loss = lscv.loss(criterion._replace(size=criterion.size + error), diagonal(anchored))
-    stiffness = _STIFFNESS + _STIFFNESS_PER_PARAMETER * structure.size
     loss += stiffness * _distortion(whiten(anchored, factor))
     loss += _CEILING_STIFFNESS / d * jnp.maximum(log_det(factor) - ceiling, 0) ** 2
     return loss, criterion.value
