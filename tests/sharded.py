@@ -24,7 +24,6 @@ CALLS = {
     "grid": lambda x, w, p: jaxkde.fit(x, H, weights=w).grid().interpolate(p),
     "select": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w).bandwidth,
     "select by fft": lambda x, w, p: jaxkde.select_bandwidth(x, weights=w, method="fft").bandwidth,
-    "rounded": lambda x, w, p: jaxkde.select_bandwidth((2 * x).round(), weights=w).bandwidth,
 }
 
 
@@ -34,19 +33,23 @@ def assert_shards_match(sharded, whole):
         np.testing.assert_allclose(shard.data, expected, atol=2e-3 * np.abs(whole).max())
 
 
-def check(call, mesh, arrays):
+def check(call, mesh, samples):
+    """Each sample is a list of arrays. They have the same shapes, and so share the programs."""
+
     def both(*arrays):
         value, pull_back = jax.vjp(call, *arrays)
         return value, pull_back(value)
 
-    value, slopes = jax.jit(both)(*arrays)
-    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    placed = [jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays]
-    value, slopes = jax.device_get((value, slopes))
+    def placed(arrays):
+        rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return [jax.make_array_from_callback(a.shape, rows, a.__getitem__) for a in arrays]
+
+    expected = [jax.device_get(both(*arrays)) for arrays in samples]
     with jax.set_mesh(mesh):
-        assert_shards_match(call(*placed), value)
-        program = jax.jit(both).lower(*placed).compile()
-        jax.tree.map(assert_shards_match, program(*placed), (value, slopes))
+        program = jax.jit(both).lower(*placed(samples[0])).compile()
+        for arrays, (value, slopes) in zip(map(placed, samples), expected, strict=True):
+            assert_shards_match(call(*arrays), value)
+            jax.tree.map(assert_shards_match, program(*arrays), (value, slopes))
     # Each device's program works on a quarter of the rows, and never on all of them.
     assert re.search(rf"[\[,]{N // 4}[\],]", program.as_text())
     assert not re.search(rf"f32\[[\d,]*\b{N}\b", program.as_text())
@@ -73,7 +76,8 @@ def main(axes, calls, port=None, process=None):
     x, w, p = rng.normal(size=(N, 2)), 0.5 + rng.random(N), rng.normal(size=(52, 2))
     w[-3:] = 0
     for name in calls.split(","):
-        check(CALLS[name], mesh, [a.astype(np.float32) for a in (x, w, p)])
+        rows = [x, (2 * x).round()] if name == "select" else [x]
+        check(CALLS[name], mesh, [[np.float32(a) for a in (x, w, p)] for x in rows])
 
 
 if __name__ == "__main__":

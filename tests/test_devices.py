@@ -20,7 +20,7 @@ def test_four_devices():
     ("axes", "calls"),
     [
         ("explicit", "pdf,odd points,loo_logpdf,lscv by fft,grid"),
-        ("explicit", "select,rounded"),
+        ("explicit", "select"),
         ("auto", "pdf,logpdf,lscv,grid"),
         ("auto", "select by fft"),
     ],

@@ -11,7 +11,7 @@ from jaxkde import Status, lscv, select_bandwidth
 from jaxkde.theory import wand_jones
 
 pytestmark = pytest.mark.optimised
-N, METHODS = 20_000, ("fft", "exact")
+N, METHODS = 10_240, ("fft", "exact")
 ALTERNATE = (np.arange(N) % 2)[:, None]
 SHAPES = {
     "mixture": lambda x, rng: x * (1 - 0.7 * ALTERNATE) + 2 * ALTERNATE,
@@ -91,7 +91,7 @@ def test_both_engines_deal_alike_with_ties(d, rng):
         exact = select_bandwidth(data, weights=w, method="exact", init=fft.bandwidth)
         assert fft.converged & exact.converged
         assert_same_bandwidth(fft.bandwidth, exact.bandwidth, 0.05)
-        assert_same_bandwidth(fft.bandwidth, 5000 ** (-2 / (d + 4)) * np.eye(d), 0.6)
+        assert_same_bandwidth(fft.bandwidth, (N / 4) ** (-2 / (d + 4)) * np.eye(d), 0.6)
         textbook = select_bandwidth(data, weights=w, criterion="lscv")
         assert textbook.status == Status.FALLBACK
         assert_same_bandwidth(textbook.bandwidth, fft.bandwidth, 1e-4)

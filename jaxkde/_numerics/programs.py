@@ -1,7 +1,6 @@
 """Compiling a function for eager calls, whose first run should not be long in coming."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,9 @@ from jax.sharding import PartitionSpec
 from jaxkde._numerics.interrupt import wait_for
 from jaxkde._numerics.tracing import is_traced, is_transformed
 
-# Each of these saves compile time: one module for each core, and no costly passes.
+# Each of these saves compile time: fewer and larger modules, and no costly passes.
 _QUICK: dict[str, Any] = {
-    "xla_cpu_parallel_codegen_split_count": os.cpu_count(),
+    "xla_cpu_parallel_codegen_split_count": 4,
     "xla_llvm_disable_expensive_passes": True,
 }
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
