@@ -83,7 +83,7 @@ def _on_one_device(
         return _skipping(tile, a, b, shared, options, side)
     if options.symmetric and n > side:
         # Tiles on the diagonal hold each pair twice, so several small ones waste less.
-        across = down = -(-n // min(side, max(side // 4, n // 6)))
+        across = down = -(-n // min(side, max(side // 4, n // 8)))
     else:
         across = -(-m // min(max(side, side**2 // n), _LONGEST * side))
         down = -(-n // min(side**2 // -(-m // across), _LONGEST * side))
