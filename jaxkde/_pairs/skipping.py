@@ -20,6 +20,8 @@ from jaxkde._numerics.order import keys_of
 _LEAF, _BLOCK, _LEAVES_IN_A_TILE = 1 / 32, 1 / 8, 128
 # A leaf is skipped if its bound is under a share e⁻ᵏ of the allowance, for the first k that fits.
 _LOG_SHARES = (2.0, 3.0, 4.0, 6.0, 10.0)
+# The allowance is this many roundings of the sum, which is about what its own terms cost it.
+_ROUNDINGS = 8
 # In more dimensions nearly every box is within reach of every other.
 _MOST_DIMENSIONS = 3
 
@@ -58,7 +60,7 @@ def plan(geometry: Geometry, side: int) -> Plan:
     heights = jnp.take(log_weights - d * jnp.log(scales), leaves, fill_value=-jnp.inf)
     log_mass, count = jax.nn.logsumexp(heights, 1), len(leaves)
     # The upper bound is for rows of full weight, since the slope in a light row is just as large.
-    log_most = math.log(size / jnp.finfo(x.dtype).eps) - d * jnp.log(narrow)
+    log_most = math.log(size / (_ROUNDINGS * jnp.finfo(x.dtype).eps)) - d * jnp.log(narrow)
     shares = np.exp(-np.array([*_LOG_SHARES, math.log(count) + 1], x.dtype))[:, None]
 
     def partners(block: Array) -> tuple[Array, Callable[[Array], tuple[Array, None]]]:
