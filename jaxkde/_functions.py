@@ -5,6 +5,7 @@ from jax import Array
 from jaxkde._density.pdf import leave_one_out
 from jaxkde._inputs.arrays import ArrayLike
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.padding import trim
 from jaxkde._inputs.sample import check_two_rows
 from jaxkde._kde import fit
@@ -19,6 +20,8 @@ def pdf(
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
     method: str = "exact",
 ) -> Array:
     """The kernel density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), with the weights normalised.
@@ -35,13 +38,18 @@ def pdf(
         bounds: (low, high), each a scalar or (d,); or a dict of (low, high) by column name or
             position. None or ±inf is an open side. The density is 0 outside, and the mass that
             would fall there is folded back in.
+        periodic: The two ends of a period, such as (0, 24), written as `bounds` are. The kernel is
+            wrapped around it, and so are any rows and points beyond it.
+        transform: "log", or "logit" between the column's bounds; or a dict of them by column. The
+            kernels and the bandwidth are on that scale, and the density is in your units.
         method: "exact", or "fft" for d ≤ 3. That takes time linear in the rows and the points, and
             its error is small beside the peak of the density, not beside each value.
 
     >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
     0.242
     """
-    kde = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)
+    columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
+    kde = fit(data, bandwidth, weights=weights, kernel=kernel, **columns)
     return kde.pdf(points, method=method)
 
 
@@ -53,13 +61,16 @@ def logpdf(
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
 ) -> Array:
     """log f̂(x), finite far into the tails. Arguments are as for `pdf`, and the sum is exact.
 
     >>> round(logpdf(100.0, [0.0, 1.0], 1.0).item(), 2)
     -4902.11
     """
-    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).logpdf(points)
+    columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
+    return fit(data, bandwidth, weights=weights, kernel=kernel, **columns).logpdf(points)
 
 
 def cdf(
@@ -70,13 +81,16 @@ def cdf(
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
 ) -> Array:
     """The integral of f̂ up to each point, for one column. Arguments are as for `pdf`.
 
     >>> round(cdf(1.0, [0.0], 1.0).item(), 4)
     0.8413
     """
-    return fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds).cdf(points)
+    columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
+    return fit(data, bandwidth, weights=weights, kernel=kernel, **columns).cdf(points)
 
 
 def loo_logpdf(
@@ -86,15 +100,20 @@ def loo_logpdf(
     weights: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
+    groups: ArrayLike | None = None,
 ) -> Array:
     """Each row's log density without that row: log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ).
 
-    Arguments are as for `pdf`. The result has shape (n,), with 0 for a row of weight 0.
+    Arguments are as for `pdf`. The result has shape (n,), with 0 for a row of weight 0. With
+    `groups`, a label for each row, the row's whole group is left out.
 
     >>> [round(value, 3) for value in loo_logpdf([0.0, 2.0], 1.0).tolist()]
     [-2.919, -2.919]
     """
-    model = fit(data, bandwidth, weights=weights, kernel=kernel, bounds=bounds)._model
+    columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
+    model = fit(data, bandwidth, weights=weights, kernel=kernel, groups=groups, **columns)._model
     check_two_rows(model.sample, "loo_logpdf")
     n = len(model.sample.rows)
     return trim(leave_one_out(model.padded(2 * n)), (n,))

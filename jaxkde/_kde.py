@@ -32,6 +32,7 @@ from jaxkde._inputs.arrays import (
 from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.bounds import show_bounds
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike, show_columns
 from jaxkde._inputs.frame import Frame, check_single, read_points
 from jaxkde._inputs.padding import at_points, draws
 from jaxkde._inputs.sample import check_two_rows, read_sample
@@ -84,16 +85,16 @@ class KDE:
         return self._at(functools.partial(density, log=True), read_points(points, self._frame))
 
     def cdf(self, points: ArrayLike) -> Array:
-        """P(X ≤ x) for each of `points`, for one column."""
+        """P(X ≤ x) for each of `points`, for one column. A period counts from its low end."""
         self._check_one_column("cdf")
         below = functools.partial(probability, upper=False)
-        return self._at(below, read_points(points, self._frame), _CDF_COST)
+        return self._at(below, read_points(points, self._frame, wrap=False), _CDF_COST)
 
     def sf(self, points: ArrayLike) -> Array:
         """P(X > x), which keeps its digits in the upper tail where 1 − cdf would not."""
         self._check_one_column("sf")
         above = functools.partial(probability, upper=True)
-        return self._at(above, read_points(points, self._frame), _CDF_COST)
+        return self._at(above, read_points(points, self._frame, wrap=False), _CDF_COST)
 
     def quantile(self, p: ArrayLike) -> Array:
         """The inverse of `cdf`, for p of any shape. At 0 and 1, the ends of the support.
@@ -170,16 +171,20 @@ class KDE:
         """A band that holds the true density at all of `points` with probability about 1 − α.
 
         Its `estimate` is the debiased one, f̂ − ½ tr(H ∇²f̂), which may dip below zero.
-        Gaussian kernel only, and no bounds.
+        Gaussian kernel only, and no bounds or periods.
         """
         model = self._single()
         if model.kernel != GAUSSIAN:
             raise model.kernel.cannot("band")
-        if model.sample.bounds is not None:
+        if (bounds := model.sample.bounds) is not None and not bounds.reflected:
+            raise ValueError("band does not support periodic columns.")
+        if bounds is not None:
             raise ValueError(
                 "band does not support bounds, because the bias at an edge is too large to "
-                "remove; transform the data to an open scale and fit without them."
+                "remove; fit with transform='log' or 'logit', which leave no edge."
             )
+        if model.sample.groups is not None:
+            check_two_rows(model.sample, "band")
         y, level = read_points(points, self._frame), read_alpha(alpha)
         return self._at(
             lambda y, model: confidence_band(key, y, level, model), y, _BAND_COST, (key, level)
@@ -196,12 +201,14 @@ class KDE:
             notes += ["with counts"]
         elif model.sample.weights is not None:
             notes += ["weighted"]
-        notes += ["bounded"] * (model.sample.bounds is not None)
+        bounds = model.sample.bounds
+        notes += ["in groups"] * (model.sample.groups is not None)
+        notes += ["bounded"] * bool(bounds and bounds.reflected)
         if batch:
             return f"KDE, batch of shape {tuple(batch)}: {', '.join(notes)}"
-        lines = [f"KDE: {', '.join(notes)}", show_bandwidth(self.bandwidth)]
-        if model.sample.bounds is not None:
-            lines += [show_bounds(model.sample.bounds, frame)]
+        lines = [f"KDE: {', '.join(notes)}", show_bandwidth(self.bandwidth), *show_columns(frame)]
+        if bounds and bounds.reflected:
+            lines += [show_bounds(bounds, frame)]
         if self.selection is not None and has_outcome(self.selection):
             lines += ["search: {}\n    {}".format(*outcome(self.selection))]
             lines += findings(self.selection, frame.columns)
@@ -251,6 +258,9 @@ def fit(
     counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
+    groups: ArrayLike | None = None,
     adjust: ArrayLike = 1.0,
     **options: Any,
 ) -> KDE:
@@ -262,7 +272,9 @@ def fit(
         weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
         counts: Whole numbers, shape (n,). The result is that of repeating each row so often.
         kernel: As for `pdf`.
-        bounds: As for `pdf`.
+        bounds, periodic, transform: As for `pdf`.
+        groups: A label for each row, shape (n,), such as its block of a chain or a track. Rows of
+            one group never predict each other, in the search, `hdr_levels` or `band`.
         adjust: Multiplies the kernel's widths. `selection` keeps the bandwidth as it was selected.
         **options: The other keywords of `select_bandwidth`.
 
@@ -272,12 +284,15 @@ def fit(
     """
     if unknown := ", ".join(options.keys() - set(Options._fields)):
         raise TypeError(f"fit has no keyword {unknown}; it passes on {', '.join(Options._fields)}.")
-    kernel, (sample, frame) = read_kernel(kernel), read_sample(data, weights, bounds, counts)
+    kernel = read_kernel(kernel)
+    sample, frame = read_sample(
+        data, weights, bounds, counts, groups=groups, periodic=periodic, transform=transform
+    )
     if isinstance(bandwidth, str) or callable(bandwidth):
         if bandwidth != "auto" and options.get("criterion", bandwidth) != bandwidth:
             raise TypeError("name the criterion once, as bandwidth or as criterion.")
         selection = select(sample, frame, kernel, Options(**{"criterion": bandwidth, **options}))
-        model = Model(sample, selection.bandwidth, kernel, separable=True)
+        model = Model(sample, selection.bandwidth, kernel, separable=True, jacobian=frame.jacobian)
     elif options:
         raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
     else:

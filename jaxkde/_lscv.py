@@ -9,6 +9,7 @@ from jaxkde._engines.folded import Mirrored
 from jaxkde._engines.interface import Rows
 from jaxkde._inputs.arrays import ArrayLike
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.sample import check_two_rows, read_sample
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.programs import compiled
@@ -23,6 +24,9 @@ def lscv(
     *,
     weights: ArrayLike | None = None,
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
+    groups: ArrayLike | None = None,
     method: str = "exact",
 ) -> Array:
     """The least-squares cross-validation criterion for the Gaussian kernel.
@@ -30,18 +34,22 @@ def lscv(
         LSCV(H) = Σᵢⱼ wᵢwⱼ φ_2H(xᵢ − xⱼ) − 2 Σ_{i≠j} wᵢwⱼ φ_H(xᵢ − xⱼ) / (1 − Σw²)
 
     It is an unbiased estimate of the mean integrated squared error, less the constant ∫f².
-    Arguments are as for `pdf`. On tied data it has no lower bound. To minimise it in a loop of
-    your own, use `lscv_loss`. `method` is "exact", "fft" (d ≤ 3, in time
-    linear in n) or "auto", which chooses by n.
+    Arguments are as for `loo_logpdf`: with `groups`, the second sum is over pairs from different
+    groups. Under a transform it is on that scale. On tied data it has no lower bound. To minimise
+    it in a loop of your own, use `lscv_loss`. `method` is "exact", "fft" (d ≤ 3, in time linear in
+    n) or "auto", which chooses by n.
 
     >>> round(lscv([0.0, 1.0, 3.0], 1.0).item(), 4)
     -0.0277
     """
-    sample, frame = read_sample(data, weights, bounds)
+    sample, frame = read_sample(
+        data, weights, bounds, groups=groups, periodic=periodic, transform=transform
+    )
     check_two_rows(sample, "lscv")
     model, _ = resolved(read_model(sample, frame, bandwidth, GAUSSIAN), frame)
     model.check_images()
-    route = choose_route(method, *sample.rows.shape, bounded=sample.bounds is not None)
+    bounded, grouped = sample.bounds is not None, groups is not None
+    route = choose_route(method, *sample.rows.shape, bounded=bounded, grouped=grouped)
     if model.needs_images and method == "fft":
         raise ValueError(
             "method='fft' needs each bounded column to be uncorrelated with the rest in the "
@@ -71,8 +79,10 @@ def lscv_loss(data: ArrayLike, bandwidth: ArrayLike, *, weights: ArrayLike | Non
 @compiled("route")
 def _lscv(model: Model, *, route: Route) -> Array:
     x, w, bounds, factor, _ = model.cleaned(least_rows=2)
-    rows = Rows.of(x, w, bounds)
-    sums = Mirrored(x, w, bounds) if bounds and model.needs_images else route.engine(rows)
+    rows = Rows.of(x, w, bounds)._replace(groups=model.sample.groups)
+    sums = (
+        Mirrored(x, w, bounds, rows.apart) if bounds and model.needs_images else route.engine(rows)
+    )
     return CrossValidation.of(rows).value(sums, factor)
 
 

@@ -44,7 +44,7 @@ def test_rounding_step(rng, dtype):
     blurred = np.round(x, 1) + 1e-8 * rng.normal(size=x.shape)
     columns = jnp.asarray(np.stack([np.round(x, 2), blurred, x]))
     values = tally(columns, jnp.ones_like(columns[0]), None)
-    step, regular = find_rounding(values, find_atoms(values), jnp.ones(3))
+    step, regular, _ = find_rounding(values, find_atoms(values), jnp.ones(3))
     assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
     assert regular.tolist() == [True, True, False]
 

@@ -99,6 +99,18 @@ def test_strays_and_faint_weights_are_stored():
         kde.pdf(1e9 + 1)
 
 
+def test_the_fourth_format_keeps_groups_periods_and_transforms():
+    x = np.c_[FRAME[:40], np.linspace(0.1, 0.9, 40)]
+    columns = {"periodic": {0: (0, 5)}, "transform": {1: "log", 2: "logit"}, "bounds": {2: (0, 1)}}
+    again = jaxkde.fit(x, [1, 0.3, 1], groups=np.arange(40) // 4, **columns)
+    for kde, grid in stored("kde-format-4.pickle"), pickle.loads(pickle.dumps((again, None))):
+        assert repr(kde) == repr(again)
+        assert_allclose(kde.pdf(x), again.pdf(x), rtol=1e-5)
+        assert_allclose(kde.hdr_levels(0.5), again.hdr_levels(0.5), rtol=1e-5)
+        if grid is not None:
+            assert_allclose(grid.interpolate(x[:, 1]), again.marginal(1).pdf(x[:, 1]), rtol=0.01)
+
+
 def test_a_grid_from_the_first_release_loads():
     grid = pickle.loads((DATA / "grid-format-1.pickle").read_bytes())
     expected = jaxkde.pdf([55, 80], FRAME.wait, 4.0)

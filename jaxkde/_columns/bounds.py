@@ -6,6 +6,7 @@ whose bounded columns are uncorrelated with the rest can be folded a column at a
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ import numpy as np
 from jax import Array
 
 from jaxkde._columns.interface import Column, Folding
+from jaxkde._columns.periodic import Periodic
 from jaxkde._columns.real import Real
 from jaxkde._columns.reflected import Reflected
 from jaxkde._numerics.factors import FAR, whiten
 from jaxkde._numerics.lanes import MOST_TURNS, up_to
-from jaxkde._numerics.linalg import diagonal
+from jaxkde._numerics.linalg import diagonal, dot
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric
 
@@ -31,29 +33,84 @@ class Bounds:
 
     low: Numeric  # (d,)
     high: Numeric  # (d,)
-    columns: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # The bounded ones.
+    columns: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # The bounded ones,
+    # and those among them whose two ends are one point.
+    periodic: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def width(self) -> Array:
         return jnp.asarray(self.high) - self.low
 
+    @property
+    def is_periodic(self) -> np.ndarray:
+        return np.isin(np.arange(len(self.low)), self.periodic)
+
+    @property
+    def reflected(self) -> tuple[int, ...]:
+        return tuple(k for k in self.columns if k not in self.periodic)
+
+    @property
+    def diameter(self) -> Array:
+        """On each axis, the furthest that two points can be apart."""
+        return jnp.where(self.is_periodic, self.width / 2, self.width)
+
     def contain(self, x: Numeric) -> Numeric:
-        """Whether each of the columns (d, n) is in the box. False for NaN."""
-        return ((x >= self.low[:, None]) & (x <= self.high[:, None])).all(0)
+        """Whether each of the columns (d, n) is in the box, as any value of a periodic one is."""
+        inside = (x >= self.low[:, None]) & (x <= self.high[:, None])
+        return (inside | self.is_periodic[:, None] if self.periodic else inside).all(0)
+
+    def wrap(self, x: Array) -> Array:
+        """The columns (d, n), with the periodic ones brought into the box."""
+        if not self.periodic:
+            return x
+        return jnp.where(self.is_periodic[:, None], self._circles.fold(x), x)
+
+    def clip(self, box: Array) -> Array:
+        """Where a box (2, d) lies once it is folded. Over an end of a period, it takes in both."""
+        ends = jnp.stack([self.low, self.high])
+        around = self.is_periodic & ((box[0] < self.low) | (box[1] > self.high))
+        return jnp.where(around[None], ends, jnp.clip(box, ends[:1], ends[1:]))
+
+    def turned_to(self, x: Array, w: Array) -> "Bounds":
+        """With each period cut opposite the circular mean, wherever the user's zero may be."""
+        low, high = self._circles
+        angle = jax.lax.stop_gradient(2 * math.pi * (x - low) / (high - low))
+        mean = jnp.arctan2(dot(jnp.sin(angle), w), dot(jnp.cos(angle), w)) / (2 * math.pi) % 1
+        shift = jnp.where(self.is_periodic, jax.lax.stop_gradient(mean) - 0.5, 0)
+        shift *= (high - low)[:, 0]
+        return dataclasses.replace(self, low=self.low + shift, high=self.high + shift)
 
     def take(self, columns: list[int]) -> "Bounds | None":
-        kept = tuple(new for new, old in enumerate(columns) if old in self.columns)
+        kept, periodic = (
+            tuple(new for new, old in enumerate(columns) if old in kind)
+            for kind in (self.columns, self.periodic)
+        )
         index = np.array(columns)
-        return Bounds(self.low[index], self.high[index], kept) if kept else None
+        return Bounds(self.low[index], self.high[index], kept, periodic) if kept else None
 
     def column(self, k: int) -> Column:
+        if k in self.periodic:
+            return Periodic(self.low[k], self.high[k])
         return Reflected(self.low[k], self.high[k]) if k in self.columns else Real()
 
     def each_column(self, compute: Callable[[Column], Any]) -> Any:
         """Arrays (d, m), with each row from its own kind of column. A kind is computed once."""
-        bounded = np.isin(np.arange(len(self.low)), self.columns)[:, None]
-        reflected = compute(Reflected(self.low[:, None], self.high[:, None]))
-        return jax.tree.map(lambda a, b: jnp.where(bounded, a, b), reflected, compute(Real()))
+
+        def overlaid(results: Any, columns: tuple[int, ...], kind: Column) -> Any:
+            if not columns:
+                return results
+            own = np.isin(np.arange(len(self.low)), columns)[:, None]
+            return jax.tree.map(lambda a, b: jnp.where(own, a, b), compute(kind), results)
+
+        mirrors = Reflected(self.low[:, None], self.high[:, None])
+        results = overlaid(compute(Real()), self.reflected, mirrors)
+        return overlaid(results, self.periodic, self._circles)
+
+    @property
+    def _circles(self) -> Periodic:
+        """With (0, 1) standing in for the columns that are not periodic."""
+        low, high = (jnp.where(self.is_periodic, *p) for p in ((self.low, 0), (self.high, 1)))
+        return Periodic(low[:, None], high[:, None])
 
 
 def fold(x: Array, bounds: Bounds) -> Array:
@@ -76,6 +133,11 @@ def locate(
 def folding_ratio(a: tuple[Folding, ...], b: tuple[Folding, ...]) -> Array:
     """The folded Gaussian over the plain one, as a tile."""
     return jax.tree.reduce(jnp.multiply, [p.ratio(q) for p, q in zip(a, b, strict=True)])
+
+
+def folding_gap(a: tuple[Folding, ...], b: tuple[Folding, ...]) -> Array | float:
+    """The squared distance that the plain Gaussian leaves out, as a tile."""
+    return sum((p.squared_gap(q) for p, q in zip(a, b, strict=True)), 0.0)
 
 
 class Image(NamedTuple):

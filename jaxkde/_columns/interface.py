@@ -12,6 +12,9 @@ from jax import Array
 class Folding(Protocol):
     """For one column, a pytree of arrays with an entry for each point on their last axis."""
 
+    def squared_gap(self, other: Any) -> Array | float:
+        """What to add to the squared distance in the plain Gaussian, as a tile."""
+
     def ratio(self, other: Any) -> Array:
         """The folded Gaussian over the plain one, as a tile of these points by the other's."""
 

@@ -26,6 +26,9 @@ class Reflection(NamedTuple):
     to_high: Array
     waves: Array  # (harmonics, n)
 
+    def squared_gap(self, other: "Reflection") -> float:
+        return 0.0  # No image is nearer than the point itself.
+
     def ratio(self, other: "Reflection") -> Array:
         low_a, high_a = self.to_low[:, None], self.to_high[:, None]
         low_b, high_b, width = other.to_low[None], other.to_high[None], low_a + high_a

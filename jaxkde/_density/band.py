@@ -9,6 +9,7 @@ from jax import Array
 from jaxkde._band import Band
 from jaxkde._columns.bounds import locate
 from jaxkde._density.model import Model
+from jaxkde._inputs.groups import weight_across_groups
 from jaxkde._numerics import chunks
 from jaxkde._numerics.factors import log_peak
 from jaxkde._numerics.linalg import dot
@@ -38,6 +39,9 @@ def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Ba
     # The signs of c observations add up to about √c of one.
     noise = w if (c := model.sample.counts) is None else w / jnp.sqrt(jnp.maximum(c, 1))
     rows = u, noise, jnp.arange(len(w))
+    if (groups := model.sample.groups) is not None:
+        # A group shares one sign. The root is Bessel's correction, for few groups.
+        rows = u, w / jnp.sqrt(weight_across_groups(w, groups)), groups
     # The key passes through the reduction as plain numbers.
     words, kind = jax.random.key_data(key), jax.random.key_impl(key)
 
@@ -55,10 +59,9 @@ def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Ba
     alpha = alpha * poison((alpha > 0) & (alpha < 1), w.dtype)
     peak = jnp.exp(log_peak(factor))
     margin = peak * jnp.quantile(largest, 1 - alpha) * poison(~jnp.isnan(alpha), w.dtype)
-    estimate = (jnp.where(usable, peak * estimate, 0) + nan_where_missing(y)).reshape(
-        points.shape[:-1]
-    )
-    return Band(estimate, estimate - margin, estimate + margin)
+    estimate = jnp.where(usable, peak * estimate, 0) + nan_where_missing(y)
+    curves = (model.in_users_units(estimate + shift, y) for shift in (0, -margin, margin))
+    return Band(*(curve.reshape(points.shape[:-1]) for curve in curves))
 
 
 def _debiased(d: int, a: Array, b: Array) -> Array:

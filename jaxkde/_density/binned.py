@@ -60,6 +60,7 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     if before is None:
         least, most = extent(x, w)
         reach = stop_gradient(model.reach(factor))
+        reach = reach if bounds is None else jnp.where(bounds.is_periodic, bounds.width, reach)
         pending = ((y >= (least - reach)[:, None]) & (y <= (most + reach)[:, None])).all(0)
         pending &= bounds is None or bounds.contain(y)
         # NaN has to come straight from the inputs, because the sums mask out what is not near.
@@ -77,7 +78,8 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     u, v = (whiten(*stop_gradient((factor, z - seed[:, None]))) for z in (x, y))
     half = nodes.widest_span(task, len(w), refinement) / 2
     kept, inside = _place(u, w, v, pending, half, task.radius)
-    if model.needs_images:  # A point's image may be near a row that the window leaves out.
+    # A point's image may be near a row that the window leaves out.
+    if model.needs_images or (bounds is not None and bounds.periodic):
         inside &= (kept | (w == 0)).all()
 
     y = jnp.where(inside[None], y, seed[:, None])
@@ -91,10 +93,8 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     refinement = jnp.where(rough, jnp.minimum(1.4 * refinement, _MOST_REFINEMENT), refinement)
 
     done = inside & ~rough
-    values, pending = (
-        jnp.where(done, nodes.read_sums(task, smooth, layout, y), values),
-        pending & ~done,
-    )
+    sums = model.in_users_units(nodes.read_sums(task, smooth, layout, y), y)
+    values, pending = jnp.where(done, sums, values), pending & ~done
     left = pending.sum()
     return _Progress(values, pending, left > 0, left > _BLOCK, refinement, peak)
 

@@ -75,7 +75,7 @@ def _support(model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
     least, most = extent(cleaned.x, cleaned.w)
     low, high = least - reach, most + reach
     if cleaned.bounds is not None:
-        low, high = jnp.maximum(low, cleaned.bounds.low), jnp.minimum(high, cleaned.bounds.high)
+        low, high = cleaned.bounds.clip(jnp.stack([low, high]))
     return low[0], high[0]
 
 

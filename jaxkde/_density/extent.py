@@ -45,13 +45,18 @@ def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
     # A handful of rows, or of values, have no bulk to tell outliers from.
     beyond = jnp.where((upper > lower) & (n >= 6), _FENCE * (upper - lower), jnp.inf)
     needed = upper - lower + 2 * (beyond + margin)
-    spare = jnp.maximum((default_size(model.d) - 1) * sections(factor) - needed, 0) / 2
+    resolved = (default_size(model.d) - 1) * sections(factor)
+    spare = jnp.maximum(resolved - needed, 0) / 2
     low = (jnp.maximum(lowest, lower - spare) - beyond)[:, None]
     high = (jnp.minimum(highest, upper + spare) + beyond)[:, None]
 
     least, most = _extent_within(sample, low, high)
     box, bounds = jnp.stack([least - margin, most + margin]), sample.bounds
-    return box if bounds is None else jnp.clip(box, bounds.low[None], bounds.high[None])
+    if bounds is None:
+        return box
+    # A period is shown whole, if the nodes can then resolve the kernel.
+    whole = bounds.is_periodic & (bounds.width < resolved)
+    return bounds.clip(box.at[0].set(jnp.where(whole, -jnp.inf, box[0])))
 
 
 def _extent_within(sample: Sample, low: Array, high: Array) -> tuple[Array, Array]:

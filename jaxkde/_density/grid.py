@@ -29,7 +29,8 @@ class Grid:
     """A density on a regular grid, made by `KDE.grid`.
 
     Attributes:
-        axes: For each column of the data, the coordinates of the nodes.
+        axes: For each column of the data, the coordinates of the nodes. Under a transform, they
+            are evenly spaced on its scale.
         density: The density at each node; `density[i, j]` is at `(axes[0][i], axes[1][j])`.
     """
 
@@ -53,7 +54,9 @@ class Grid:
         """
         y, count = read_points(points, self._frame), np.array(self.density.shape, np.int32)
         table = pad(self.density, standard_shape(self.density.shape, 64, self.density), 0)
-        shared = table, _too_coarse(table, count, self._spacing), count, self._limits
+        shared: tuple = table, _too_coarse(table, count, self._spacing), count, self._limits
+        if (periods := self._frame.periods).any():
+            shared += (periods.astype(table.dtype),)
         cost, shape = 16 * 2**table.ndim, y.shape[:-1]
         values, coarse = at_points(lambda y: _interpolate(y, *shared), y, shape, cost, shared)
 
@@ -106,10 +109,18 @@ def _too_coarse(table: Array, count: Array, spacing: Array | None) -> Array:
 
 @compiled(per_row=True)
 def _interpolate(
-    points: Array, table: Array, coarse: Array, count: Array, limits: Array
+    points: Array,
+    table: Array,
+    coarse: Array,
+    count: Array,
+    limits: Array,
+    periods: Array | None = None,
 ) -> tuple[Array, Array]:
     """The values, and whether each lies in a cell with a node that is too `coarse`."""
     flat = points.reshape(-1, table.ndim).T
+    if periods is not None:  # The grid may start anywhere in a period.
+        turns = (flat - limits.mean(0)[:, None]) / jnp.where(periods > 0, periods, 1)[:, None]
+        flat -= periods[:, None] * jnp.round(jnp.where(jnp.isfinite(turns), turns, 0))
     last = count.astype(flat.dtype)[:, None] - 1
     position = (flat - limits[0][:, None]) / (limits[1] - limits[0])[:, None] * last
     # The slack keeps the end nodes inside when their coordinates have been rounded.

@@ -30,7 +30,7 @@ _NEAR = 1 / 512
 
 
 class Groups(NamedTuple):
-    """Groups of equal rows. Each array but the last has an entry for each row."""
+    """Groups of equal rows. Each array has an entry for each row."""
 
     labels: Array
     weight: Array  # Of its group, itself included.
@@ -44,7 +44,7 @@ def find_groups(model: Model) -> Groups | None:
     if not is_traced(tied):
         return _groups(model) if tied else None
     w = clean(model.sample, dtype=model.bandwidth.dtype)[1]
-    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w < 0, jnp.array(-jnp.inf, w.dtype))
+    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w < 0, jnp.full_like(w, -jnp.inf))
     return cond_any(tied, lambda: _groups(model), single)
 
 
@@ -68,7 +68,7 @@ def log_held_out(
     weight = groups.weight[chosen]
     equals = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
     # A rounded value gathers a cell's mass, and so gives this share of the density at it.
-    share = jnp.exp(jnp.minimum(height + groups.log_cell, 0))
+    share = jnp.exp(jnp.minimum(height + groups.log_cell[chosen], 0))
     all_count = groups.recurs[chosen] | (share >= 1)
     odds = share / jnp.where(share < 1, 1 - share, 1)
     explained = jnp.exp(jnp.minimum(log_others - height, 0)) * odds
@@ -109,7 +109,12 @@ def _groups(model: Model) -> Groups:
     values = tally(x, w, model.sample.counts)
     atoms = find_atoms(values)
     sd = jnp.diag(robust_root(fixed.columns, fixed.weights, fixed.own, full=False)[1])
-    step, regular = find_rounding(values, atoms, sd)
+    step, regular, given = find_rounding(values, atoms, sd, model.jacobian)
+    log_cells = jnp.log(jnp.where(regular, step, 0))[:, None]
+    if model.jacobian is not None:
+        given = jnp.asarray(given)[:, None]
+        slopes = model.jacobian.log_slopes(jnp, x)
+        log_cells = stop_gradient(jnp.where(given > 0, jnp.log(given) + slopes, log_cells))
 
     labels, order = jax.lax.sort_key_val(label_rows(x), jnp.arange(len(w), dtype=jnp.int32))
     number = jnp.cumsum(jnp.diff(labels, prepend=labels[:1]) != 0, dtype=jnp.int32)
@@ -121,5 +126,5 @@ def _groups(model: Model) -> Groups:
         jnp.where(recurs, -1 - jnp.arange(len(w), dtype=jnp.int32), number),
         jnp.where(recurs, w, weight),
         recurs,
-        jnp.log(jnp.where(regular, step, 0)).sum(),
+        jnp.broadcast_to(log_cells.sum(0), w.shape),
     )

@@ -8,7 +8,7 @@ from jax.lax import stop_gradient
 from jaxkde._density.extent import default_limits
 from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
 from jaxkde._density.model import Cleaned, Model
-from jaxkde._density.pdf import log_from_others
+from jaxkde._density.pdf import log_from_others, log_without_own
 from jaxkde._density.tabulate import task_for
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import inspect
@@ -31,9 +31,9 @@ _LATTICE_COST, _QUANTILE_COST = 512, 32
 
 def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
     n = len(model.sample.rows)
-    exact = n <= _MOST_ROWS or model.d > MOST_DIMENSIONS
+    exact = n <= _MOST_ROWS or model.d > MOST_DIMENSIONS or model.sample.groups is not None
     model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
-    groups = find_groups(model)
+    groups = find_groups(model) if model.sample.groups is None else None
 
     def levels(probs: Array) -> Array:
         if exact:
@@ -100,7 +100,8 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
         sums = nodes.convolve(task, x.T, w, layout, jnp.where(inside[None], x, task.low[:, None]))
         own = (w if groups is None else groups.weight) * jnp.exp(log_own_height(model, cleaned))
         logs = jnp.where(inside & (sums > own), jnp.log(sums - own), -jnp.inf)
-        return log_held_out(logs, slice(None), groups, model, cleaned)
+        logs, copies = log_held_out(logs, slice(None), groups, model, cleaned)
+        return logs + model.log_slope(x), copies
 
     def levels() -> tuple[Array, Array]:
         logs, copies = stop_gradient(rough_logs())
@@ -115,9 +116,12 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
 def _at_rows(
     chosen: Array | slice, groups: Groups | None, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
-    labels = jnp.arange(len(cleaned.w)) if groups is None else groups.labels
-    others = log_from_others(cleaned.x[:, chosen], (labels[chosen], labels), model, cleaned)
-    return log_held_out(others, chosen, groups, model, cleaned)
+    if groups is None:
+        return log_without_own(model, cleaned, chosen), jnp.zeros_like(cleaned.w[chosen])
+    x, labels = cleaned.x[:, chosen], groups.labels
+    others = log_from_others(x, (labels[chosen], labels), model, cleaned)
+    logs, copies = log_held_out(others, chosen, groups, model, cleaned)
+    return logs + model.log_slope(x), copies
 
 
 def _quantiles(probs: Array, logs: Array, copies: Array, w: Array) -> Array:

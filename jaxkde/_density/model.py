@@ -1,12 +1,17 @@
-"""A density estimate in the form that the compiled functions take."""
+"""A density estimate in the form that the compiled functions take.
+
+Its rows and its points are on the working scale, and its densities are in the user's units.
+"""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxkde._columns.axes import Jacobian
 from jaxkde._columns.bounds import Bounds, image_counts, too_many
 from jaxkde._inputs.arrays import ArrayLike
 from jaxkde._inputs.bandwidth import is_separable, read_bandwidth
@@ -42,6 +47,7 @@ class Model:
     kernel: Kernel = dataclasses.field(metadata={"static": True})
     # Whether each bounded column is known to be uncorrelated with the rest in H.
     separable: bool = dataclasses.field(metadata={"static": True})
+    jacobian: Jacobian | None = None
 
     @property
     def d(self) -> int:
@@ -76,6 +82,18 @@ class Model:
         """How far a kernel extends along each axis."""
         return self.kernel.constants(self.d).reach * deviations(factor)
 
+    def log_slope(self, y: Array) -> Array | float:
+        """What to add to a log density on the working scale, at the columns (d, m)."""
+        return 0.0 if self.jacobian is None else self.jacobian.log_at(jnp, y)
+
+    def in_users_units(self, values: Array, y: Array) -> Array:
+        """The same for densities."""
+        if self.jacobian is None:
+            return values
+        # In two halves, since the product may be in range when the slope is not.
+        half = jnp.exp(jnp.minimum(self.log_slope(y) / 2, math.log(jnp.finfo(y.dtype).max) - 1))
+        return values * half * jnp.where(jnp.isinf(y).any(0), 0, half)
+
     def check_images(self) -> None:
         bounds = self.sample.bounds
         if bounds is None or not self.needs_images or is_traced((bounds, self.bandwidth)):
@@ -99,4 +117,4 @@ def resolved(model: Model, frame: Frame) -> tuple[Model, Frame]:
 
 def read_model(sample: Sample, frame: Frame, bandwidth: ArrayLike, kernel: Kernel) -> Model:
     array = read_bandwidth(bandwidth, frame)
-    return Model(sample, array, kernel, is_separable(array, sample.bounded))
+    return Model(sample, array, kernel, is_separable(array, sample.bounded), frame.jacobian)

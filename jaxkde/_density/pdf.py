@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import image_counts, locate, over_images
 from jaxkde._density.model import Cleaned, Model
+from jaxkde._inputs.groups import weight_of_group
 from jaxkde._inputs.weights import mass_of_others, over_heaviest
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, log_det, whiten
@@ -37,35 +38,45 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
     if cleaned.bounds is not None:
         usable &= cleaned.bounds.contain(y)
     usable |= ~cleaned.ok
-    value = _sum_at(jnp.where(usable[None], y, centre), None, model, cleaned, log=log)
+    at = jnp.where(usable[None], y, centre)
+    at = at if cleaned.bounds is None else cleaned.bounds.wrap(at)
+    if model.jacobian is None:
+        value = _sum_at(at, None, model, cleaned, log=log)
+    else:  # A steep Jacobian can lift a sum that would underflow.
+        value = _sum_at(at, None, model, cleaned, log=True) + model.log_slope(at)
+        value = value if log else jnp.exp(value)
     value = jnp.where(usable, value, -jnp.inf if log else 0)
     return (value + nan_where_missing(y)).reshape(points.shape[:-1])
 
 
 @compiled(per_row=True)
 def leave_one_out(model: Model) -> Array:
-    """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), and 0 for an absent row."""
+    """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), or the like by groups; and 0 for an absent row."""
     cleaned = model.cleaned(least_rows=2)
     logs, present = log_without_own(model, cleaned), model.sample.present
     return logs if present is None else jnp.where(present | ~cleaned.ok, logs, 0)
 
 
-def log_without_own(model: Model, cleaned: Cleaned) -> Array:
-    """The leave-one-out log density at each row."""
-    numbers = jnp.arange(len(cleaned.w))
-    log_sum = log_from_others(cleaned.x, (numbers, numbers), model, cleaned)
-    return log_sum - log_mass_of_others(model, cleaned)
+def log_without_own(model: Model, cleaned: Cleaned, chosen: Array | slice = slice(None)) -> Array:
+    """The log density at the `chosen` rows, each without itself and its group."""
+    numbers = jnp.arange(len(cleaned.w)) if model.sample.groups is None else model.sample.groups
+    x = cleaned.x[:, chosen]
+    log_sum = log_from_others(x, (numbers[chosen], numbers), model, cleaned)
+    return log_sum - log_mass_of_others(model, cleaned)[chosen] + model.log_slope(x)
 
 
 def log_mass_of_others(model: Model, cleaned: Cleaned) -> Array:
-    """log(1 − wᵢ), even where every other weight has underflowed."""
-    w, scale = scaled_weights(model, cleaned)
+    """log(1 − wᵢ), or the like for its group, even where every other weight has underflowed."""
+    (w, scale), own = (
+        scaled_weights(model, cleaned),
+        weight_of_group(cleaned.w, model.sample.groups),
+    )
     if scale is None:
-        return jnp.log(mass_of_others(w))
-    heavy = cleaned.w > 0.75
+        return jnp.log(mass_of_others(w, own))
+    heavy = own > 0.75
     top = jnp.where(heavy | (w == 0), -jnp.inf, scale).max()
     rest = jnp.where(heavy, 0, w * jnp.exp(jnp.minimum(scale - top, 0))).sum()
-    return jnp.log(jnp.where(heavy, rest, 1 - cleaned.w)) + jnp.where(heavy, top, 0)
+    return jnp.log(jnp.where(heavy, rest, 1 - own)) + jnp.where(heavy, top, 0)
 
 
 def scaled_weights(model: Model, cleaned: Cleaned) -> tuple[Array, Array | None]:

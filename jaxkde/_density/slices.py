@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._columns.bounds import folding_ratio, locate
+from jaxkde._columns.axes import Jacobian
+from jaxkde._columns.bounds import folding_gap, folding_ratio, locate
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import scaled_weights
 from jaxkde._inputs.arrays import ArrayLike, numeric, on_host, to_device
@@ -34,7 +35,8 @@ def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]
     bandwidth = _part(model.bandwidth, kept)
     if is_traced(model):  # What was wrong with a dropped column is still wrong.
         bandwidth *= poison(model.is_ok(), bandwidth.dtype)
-    return Model(sample, bandwidth, GAUSSIAN, model.separable or len(kept) == 1), frame.take(kept)
+    separable, frame = model.separable or len(kept) == 1, frame.take(kept)
+    return Model(sample, bandwidth, GAUSSIAN, separable, _jacobian(frame)), frame
 
 
 def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tuple[Model, Frame]:
@@ -59,8 +61,9 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
     if array.ndim > 1 or array.size != len(given):
         raise ValueError(f"values must hold one number for each of dims, not shape {array.shape}.")
     check_columns(last_axis_labels(values), fixed.columns, "values")
-    fixed.check_strays(array.reshape(-1))
-    at = fixed.relative(array.reshape(-1), model.bandwidth.dtype)
+    working = fixed.to_working(array.reshape(-1))
+    fixed.check_strays(working)
+    at = fixed.relative(working, model.bandwidth.dtype)
     *per_row, bandwidth, ok = _condition(
         model.padded(1, at), at, given=tuple(given), kept=tuple(kept)
     )
@@ -68,8 +71,13 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
         raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
     bounds = model.sample.bounds
     rows, weights, logs = (trim(array, (len(model.sample.rows),)) for array in per_row)
-    sample = Sample(rows, weights, bounds and bounds.take(kept), model.sample.counts, logs)
-    return dataclasses.replace(model, sample=sample, bandwidth=bandwidth), frame.take(kept)
+    counts, groups, frame = model.sample.counts, model.sample.groups, frame.take(kept)
+    sample = Sample(rows, weights, bounds and bounds.take(kept), counts, logs, groups=groups)
+    return Model(sample, bandwidth, GAUSSIAN, model.separable, _jacobian(frame)), frame
+
+
+def _jacobian(frame: Frame) -> Jacobian | None:
+    return jax.tree.map(to_device, frame.jacobian)
 
 
 @compiled("given", "kept")
@@ -88,7 +96,8 @@ def _condition(
     w, scale = scaled_weights(model, cleaned)
     logs = log(jnp.where(w == 0, 1, w)) + (0 if scale is None else scale) - (u**2).sum(0) / 2
     if foldings:
-        logs += jnp.log(folding_ratio(foldings, locate(at, at, root[:g, :g], box)[1])[:, 0])
+        pair = foldings, locate(at, at, root[:g, :g], box)[1]
+        logs += (jnp.log(folding_ratio(*pair)) - folding_gap(*pair) / 2)[:, 0]
     logs = jnp.where(w == 0, -jnp.inf, logs)
     logs -= jax.lax.stop_gradient(logs.max())
     weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))

@@ -14,7 +14,7 @@ from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import density
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
-from jaxkde._inputs.arrays import inspect, on_host, to_device
+from jaxkde._inputs.arrays import cast, inspect, on_host, to_device
 from jaxkde._inputs.box import Box, BoxLike, read_box
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.padding import standard_shape, trim
@@ -61,7 +61,7 @@ def make_grid(
         values, narrow, neither = _by_fft(*args, size=padded)
         values = cond_any(narrow, lambda: _by_stamping(*args, size=padded), values)
         values = cond_any(neither, lambda: _exactly(*args, size=padded), values)
-    return Grid(_axes(on_host(ends), shape), trim(values, shape), box, frame, spacing)
+    return Grid(_axes(on_host(ends), shape, frame), trim(values, shape), box, frame, spacing)
 
 
 def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float) -> np.ndarray:
@@ -77,7 +77,7 @@ def read_limits(limits: BoxLike, model: Model, frame: Frame) -> tuple[Numeric, b
     """(2, d) about the origin, with ±inf for a side that is left open; and whether any is."""
 
     def holds_a_row(box: Box) -> bool:
-        sides = frame.relative(box.sides, frame.origin.dtype)
+        sides = frame.relative(frame.to_working(box.sides, wrap=False), frame.origin.dtype)
         found = inspect(lambda xp, x, s: ((x >= s[:1]) & (x <= s[1:])).all(1).any(), rows, sides)
         return found is None or bool(found)
 
@@ -87,7 +87,12 @@ def read_limits(limits: BoxLike, model: Model, frame: Frame) -> tuple[Numeric, b
     )
     if not is_traced(sides) and not np.isfinite(sides[given]).all():
         raise ValueError(f"limits must be finite, or None for the default, not {sides.tolist()}.")
-    return frame.relative(sides, frame.origin.dtype), not given.all()
+    working = frame.to_working(sides, wrap=False)
+    # Under a transform, a limit such as 0 is endlessly far away. It then takes the default.
+    if not is_traced(working) and not (working[0] < working[1]).all():
+        raise ValueError(f"limits {sides.tolist()} lie beyond the range of a column's transform.")
+    is_open = not given.all() or frame.jacobian is not None
+    return frame.relative(working, frame.origin.dtype), is_open
 
 
 def task_for(model: Model, box: Array, count: Numeric, size: tuple[int, ...]) -> Task:
@@ -113,10 +118,11 @@ def _read_size(size: int | Sequence[int] | None, d: int) -> tuple[int, ...]:
     return shape
 
 
-def _axes(ends: Numeric, shape: tuple[int, ...]) -> tuple[Array, ...]:
+def _axes(ends: Numeric, shape: tuple[int, ...], frame: Frame) -> tuple[Array, ...]:
     xp, wide = (np, ends.astype(float)) if isinstance(ends, np.ndarray) else (jnp, ends)
     axes = (xp.linspace(wide[0, k], wide[1, k], count) for k, count in enumerate(shape))
-    return tuple(to_device(axis.astype(ends.dtype)) for axis in axes)
+    frame.check_axes(ends.dtype)
+    return tuple(to_device(cast(frame.along(k, axis), ends.dtype)) for k, axis in enumerate(axes))
 
 
 @compiled("is_open")
@@ -178,12 +184,14 @@ def _rows(model: Model) -> tuple[Array, Array | None]:
 
 def _normalised(sums: Array, model: Model, task: Task, ok: Array) -> Array:
     w = _rows(model)[1]
+    points = task.points(jnp.arange(len(sums)))
     if task.bounds is not None:
-        sums = jnp.where(task.bounds.contain(task.points(jnp.arange(len(sums)))), sums, 0)
+        sums = jnp.where(task.bounds.contain(points), sums, 0)
 
     def nan() -> Array:
         # It has to come straight from the inputs, because the sums mask out what is not near.
         return sum(leaf.sum() for leaf in jax.tree.leaves(model)) * poison(ok, sums.dtype)
 
     total = jnp.asarray(model.sample.count, sums.dtype) if w is None else w.sum()
-    return (sums / total * cond_any(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)
+    values = model.in_users_units(sums / total, points)
+    return (values * cond_any(~ok, nan, jnp.ones((), sums.dtype))).reshape(task.size)

@@ -44,12 +44,14 @@ class Route(NamedTuple):
 EXACT = Route()
 
 
-def choose_route(method: str, n: int, d: int, *, bounded: bool) -> Route:
+def choose_route(method: str, n: int, d: int, *, bounded: bool, grouped: bool = False) -> Route:
     check_choice("method", method, ("auto", "exact", "fft"))
     if method == "fft":
         check_fft(d)
+        if grouped:
+            raise ValueError("method='fft' cannot leave out groups; leave out method.")
     crossover = (_BOUNDED_CROSSOVER if bounded else _CROSSOVER).get(d, n)
-    return Route(fft=method == "fft" or (method == "auto" and n > crossover))
+    return Route(fft=method == "fft" or (method == "auto" and n > crossover and not grouped))
 
 
 def is_too_many_for_exact(n: int) -> bool:

@@ -18,7 +18,7 @@ from jaxkde._numerics.linalg import diagonal, dot, fusible_dot
 from jaxkde._numerics.rows import common_offset
 from jaxkde._pairs import tiles
 from jaxkde._pairs.gaussian import log_gaussian_sum
-from jaxkde._pairs.points import Points
+from jaxkde._pairs.points import Points, without_own
 from jaxkde._pairs.reduction import reduce_pairs
 from jaxkde._pairs.schedule import Sums
 
@@ -27,6 +27,7 @@ class _Side(NamedTuple):
     u: Array
     w: Array
     label: Array
+    group: Array | None
 
 
 class Pairs(NamedTuple):
@@ -51,15 +52,18 @@ class Pairs(NamedTuple):
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
         rows, peak = self.rows, 2 ** (len(factor) / 4)
         others = _overlap(1.0, self.subset is None, *self._sides(self._whitened(factor)), beta)
-        return rows.own + rows.ties - rows.ties * peak * beta * peak + others, diagonal(factor)
+        tied = rows.own + rows.ties - rows.distinct_ties * peak * beta * peak
+        return tied + others, diagonal(factor)
 
     def affinity(self, factor: Array) -> Array:
-        rows, sides = self.rows, self._sides(math.sqrt(2) * self._whitened(factor))
-        return _overlap(0.0, self.subset is None, *sides, jnp.zeros_like(rows.own)) + rows.ties
+        rows = self.rows
+        sides = self._sides(math.sqrt(2) * self._whitened(factor), rows.apart)
+        apart = _overlap(0.0, self.subset is None, *sides, jnp.zeros_like(rows.own))
+        return (apart + rows.distinct_ties) * rows.to_all_pairs
 
     def log_affinity_of_each(self, factor: Array) -> tuple[Array, Array]:
-        """For each row, log Σ wⱼ exp(−|u|²/2) over the rows of another label; and its weight."""
-        a, b = self._sides(self._whitened(factor))
+        """For each row, log Σ wⱼ exp(−|u|²/2) over the rows apart from it; and its weight."""
+        a, b = self._sides(self._whitened(factor), self.rows.apart)
         return log_gaussian_sum(Points(b.u, label=b.label), Points(a.u, label=a.label), a.w), b.w
 
     def labelled_weight(self) -> Array:
@@ -106,11 +110,12 @@ class Pairs(NamedTuple):
             lambda a, b, _: Sums(tile(a, b)), a, b, depth=depth, symmetric=symmetric
         ).total
 
-    def _sides(self, u: Array) -> tuple[_Side, _Side]:
-        every, subset = _Side(u, self.rows.weights, self.rows.numbers), self.subset
+    def _sides(self, u: Array, labels: Array | None = None) -> tuple[_Side, _Side]:
+        rows, subset = self.rows, self.subset
+        every = _Side(u, rows.weights, rows.numbers if labels is None else labels, rows.groups)
         if subset is None:
             return every, every
-        return every, _Side(u[:, subset.rows], subset.weights, every.label[subset.rows])
+        return every, jax.tree.map(lambda x: x[..., subset.rows], every)._replace(w=subset.weights)
 
     def _whitened(self, factor: Array) -> Array:
         if factor.ndim < 2 or len(factor) == 1:
@@ -126,21 +131,24 @@ class Pairs(NamedTuple):
         return jnp.clip(whiten(factor, x - common_offset(x, w), fusible_dot), -FAR, FAR)
 
 
-def _overlap_terms(lift: float, a: _Side, b: _Side) -> tuple[Array, float]:
-    """(k, α) with αk = exp(−|u|²/4) and k² = 2^(lift·d/2) exp(−|u|²/2): one `exp` serves both."""
+def _overlap_terms(lift: float, a: _Side, b: _Side) -> tuple[Array, Array, float]:
+    """(k, k′, α) with αk = exp(−|u|²/4) and kk′ = 2^(lift·d/2) exp(−|u|²/2), from one `exp`.
+
+    k′ is k, or 0 within a group.
+    """
     log_alpha = -lift * len(a.u) / 4 * math.log(2)
     exponent = -log_alpha - tiles.squared_distance(a.u, b.u) / 4
-    own = a.label[:, None] == b.label[None]
-    return jnp.exp(jnp.where(own, -jnp.inf, exponent)), math.exp(log_alpha)
+    k = jnp.exp(without_own(exponent, a.label, b.label, -jnp.inf))
+    return k, without_own(k, a.group, b.group, 0), math.exp(log_alpha)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _overlap(lift: float, symmetric: bool, a: _Side, b: _Side, beta: Array) -> Array:
-    """Σ wᵢwⱼ (αk − βk²), over the pairs whose labels differ."""
+    """Σ wᵢwⱼ (αk − βkk′), over the pairs whose labels differ."""
 
     def tile(a: _Side, b: _Side, beta: Array) -> Sums:
-        k, alpha = _overlap_terms(lift, a, b)
-        return Sums(dot(tiles.contract(a.w, k * (alpha - beta * k)), b.w))
+        k, apart, alpha = _overlap_terms(lift, a, b)
+        return Sums(dot(tiles.contract(a.w, k * (alpha - beta * apart)), b.w))
 
     return reduce_pairs(tile, a, b, beta, symmetric=symmetric).total
 
@@ -151,16 +159,16 @@ def _overlap_jvp(lift: float, symmetric: bool, primals: Any, tangents: Any) -> t
     (a, b, beta), (da, db, d_beta) = primals, tangents
 
     def tile(a: _Side, b: _Side, beta: Array) -> Sums:
-        k, alpha = _overlap_terms(lift, a, b)
-        term = k * (alpha - beta * k)
+        k, apart, alpha = _overlap_terms(lift, a, b)
+        term = k * (alpha - beta * apart)
 
         def along(x: Array, y: Array) -> tuple[Array, Array]:
-            pull = k * (alpha - 2 * beta * k) * tiles.difference(x, y)
+            pull = k * (alpha - 2 * beta * apart) * tiles.difference(x, y)
             return -tiles.contract(pull, b.w), tiles.contract(a.w, pull)
 
         pull_a, pull_b = tiles.each_coordinate(along, a.u, b.u)
         term_a, term_b = tiles.contract(term, b.w), tiles.contract(a.w, term)
-        totals = dot(term_b, b.w), dot(tiles.contract(a.w, k * k), b.w)
+        totals = dot(term_b, b.w), dot(tiles.contract(a.w, k * apart), b.w)
         return Sums(totals, (term_a, pull_a), (term_b, pull_b))
 
     def change(side: _Side, moved: _Side, term: Array, pull: Array) -> Array:

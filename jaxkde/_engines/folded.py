@@ -27,7 +27,7 @@ class Folded(Pairs):
         return self._total(math.sqrt(2) * factor) - beta * others, diagonal(factor)
 
     def affinity(self, factor: Array) -> Array:
-        return self._distinct(factor, 0.0)
+        return self._distinct(factor, 0.0) * self.rows.to_all_pairs
 
     # By the heat equation, a Gaussian's second derivative in x is twice its derivative in H.
 
@@ -49,7 +49,7 @@ class Folded(Pairs):
         return self._sum(self._located(factor, None), 0.0)
 
     def _distinct(self, factor: Array, half_log_scale: float) -> Array:
-        rows, w = self._located(factor, self.rows.numbers), self.rows.weights
+        rows, w = self._located(factor, self.rows.apart), self.rows.weights
 
         def with_itself(foldings: Any) -> Array:
             one = jax.tree.map(lambda x: x[..., None], foldings)
@@ -57,7 +57,7 @@ class Folded(Pairs):
 
         # A tie beside a bound meets its own mirror image too.
         itself = jax.vmap(with_itself, -1)(rows.foldings)
-        ties = self.rows.ties * dot(itself, w**2) / dot(w, w) * math.exp(half_log_scale)
+        ties = self.rows.distinct_ties * dot(itself, w**2) / dot(w, w) * math.exp(half_log_scale)
         return self._sum(rows, 2 * half_log_scale) + ties * math.exp(half_log_scale)
 
     def _sum(self, rows: Points, log_scale: float) -> Array:
@@ -78,9 +78,10 @@ class Mirrored(NamedTuple):
     columns: Array
     weights: Array
     bounds: Bounds
+    labels: Array  # As `Rows.apart`.
 
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
-        x, w, bounds = self
+        x, w, bounds, labels = self
         centre, scale = common_offset(x, w), diagonal(factor)
 
         def total(image: Image, root: Array, number: Array | None) -> Array:
@@ -91,7 +92,7 @@ class Mirrored(NamedTuple):
         def term(image: Image) -> Array:
             # A kernel and its mirror image convolve into a Gaussian of covariance H + SHS.
             both = cholesky(covariance(factor) * (1 + image.sign * image.sign.T))
-            return total(image, both, None) - beta * total(image, factor, jnp.arange(len(w)))
+            return total(image, both, None) - beta * total(image, factor, labels)
 
         counts = image_counts(bounds, math.sqrt(2) * GAUSSIAN_REACH * deviations(factor))
         return over_images(term, bounds, counts), scale

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxkde._columns.bounds import Bounds
+from jaxkde._inputs.groups import weight_across_groups
 
 
 class Rows(NamedTuple):
@@ -19,6 +20,8 @@ class Rows(NamedTuple):
     Plainly, those are the pairs i = j. But a row with a count stands for many distinct rows, and
     copies of a row stand for one. Exact engines therefore skip the pairs that share a label, and
     then add `ties`. The FFT engine sums over all pairs, and takes `own` away.
+
+    With `groups`, only the pairs from different groups are distinct. The FFT engine has no groups.
     """
 
     columns: Array  # (d, n)
@@ -28,6 +31,7 @@ class Rows(NamedTuple):
     ties: Array  # Σ wᵢwⱼ over pairs that share a label, less `own`.
     labels: Array | None = None  # (n,) integers. None gives each row its own.
     importance: Array | None = None  # (n,): how much to favour each row in a `Subset`.
+    groups: Array | None = None  # (n,), from 0 to n − 1
 
     @classmethod
     def of(cls, x: Array, w: Array, bounds: Bounds | None, counts: Array | None = None) -> "Rows":
@@ -41,6 +45,28 @@ class Rows(NamedTuple):
         return (
             jnp.arange(len(self.weights), dtype=jnp.int32) if self.labels is None else self.labels
         )
+
+    @property
+    def apart(self) -> Array:
+        """Labels that differ for a distinct pair."""
+        return self.numbers if self.groups is None else self.groups
+
+    @property
+    def distinct_ties(self) -> Array | float:
+        """What to add to a sum over the pairs that are `apart`."""
+        return self.ties if self.groups is None else 0.0
+
+    @property
+    def across(self) -> Array:
+        """Σ wᵢwⱼ over the distinct pairs."""
+        w = self.weights
+        apart = weight_across_groups(w, self.groups)
+        return apart + ((w**2).sum() - self.own) if self.groups is None else apart
+
+    @property
+    def to_all_pairs(self) -> Array | float:
+        """What makes up for the pairs within groups, in a sum over the distinct ones."""
+        return 1.0 if self.groups is None else (1 - self.own) / self.across
 
 
 class View(Protocol):
@@ -56,7 +82,7 @@ class View(Protocol):
         """Σ_all wᵢwⱼ φ_2H − β Σ_distinct wᵢwⱼ φ_H, as (size, scale): size / Π(√(4π)·scale)."""
 
     def affinity(self, factor: Array) -> Array:
-        """Σ_distinct wᵢwⱼ exp(−|u|²/2)."""
+        """Σ_distinct wᵢwⱼ exp(−|u|²/2), times `Rows.to_all_pairs`."""
 
     def laplacian_cubed(self, factor: Array) -> Array:
         """Σ_all wᵢwⱼ Δ³ exp(−|u|²/2)."""

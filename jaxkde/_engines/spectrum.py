@@ -126,7 +126,7 @@ class Binned(NamedTuple):
         shared = frame, origin, whiten(frame, mean - origin), half
         mass, wrapped = over_rows(chunk, x, w, shared, binning.overhead(d, size, _ORDER))
         mass, omega = binning.wrap(mass, size), binning.frequencies(d, size, x.dtype)
-        for k in bounds.columns if bounds else ():
+        for k in bounds.reflected if bounds else ():
             mass, echo = _reflect(mass, k, omega[k], mirrored[k])
             own *= 1 + echo
         transform = jnp.fft.rfftn(mass)
@@ -170,16 +170,20 @@ def _fit_between(
 ) -> tuple[Array, Array, Array]:
     """The frame, a bound on each axis to reflect about, and whether any kernel reaches one.
 
-    Between two bounds a period must divide twice the width, so that one reflection makes both.
+    Between two bounds a period must divide twice the width, so that one reflection makes both. On
+    a periodic axis it must divide the width, and the middle stands in for the bound.
     """
     least, most = extent(x, w)
     reach = 24 * diagonal(factor)
     low, high = least - bounds.low < reach, bounds.high - most < reach
+    meet = (least - bounds.low) + (bounds.high - most) < reach
+    low, high = (jnp.where(bounds.is_periodic, meet, side) for side in (low, high))
     period = DESIGNS[len(x)].size * diagonal(frame)
-    double = 2 * jnp.where(low & high, bounds.width, period / 2)
+    double = 2 * jnp.where(low & high, bounds.diameter, period / 2)
     turns = jnp.ceil(stop_gradient(double / period) - 1e-4)
     turns = jnp.where(turns > 1, turns + attempt % 3, 1)
     mirror = jnp.where(low, bounds.low, jnp.where(high, bounds.high, 0))
+    mirror += jnp.where(bounds.is_periodic & low, bounds.diameter, 0)
     return frame * (double / (turns * period))[:, None], mirror, low | high
 
 

@@ -165,8 +165,17 @@ def _memory() -> float:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**40
 
 
+def is_missing(item: object) -> bool:
+    """For an entry of an array of objects."""
+    return (
+        item is None
+        or type(item).__name__ == "NAType"
+        or (isinstance(item, float) and math.isnan(item))
+    )
+
+
 def _real(item: object, name: str) -> float | np.longdouble:
-    if item is None or type(item).__name__ == "NAType":
+    if is_missing(item):
         return np.nan
     if isinstance(item, numbers.Integral) and abs(int(item)) > 2**53:
         return np.longdouble(int(item))

@@ -39,7 +39,7 @@ def read_box(box: BoxLike, name: str, frame: Frame, holds: Callable[[Box], bool]
     if labels is not None and all(label in (frame.columns or ()) for label in labels):
         box = dict(zip(labels, box.to_numpy(), strict=True))
     if isinstance(box, Mapping):
-        readings = [_from_pairs(_by_position(box, name, frame), name)]
+        readings = [_from_pairs(by_position(box, name, frame), name)]
     else:
         if is_table(box):
             check_columns(last_axis_labels(box), frame.columns, name)
@@ -73,7 +73,8 @@ def read_box(box: BoxLike, name: str, frame: Frame, holds: Callable[[Box], bool]
     return possible[0]
 
 
-def _by_position(box: Mapping[Any, Any], name: str, frame: Frame) -> list[Any]:
+def by_position(box: Mapping[Any, Any], name: str, frame: Frame) -> list[Any]:
+    """A dict by column as a list, with None for a column that it leaves out."""
     d = frame.origin.shape[1]
     pairs = {column_position(k, frame.columns, d, f"the keys of {name}"): box[k] for k in box}
     if len(pairs) < len(box):

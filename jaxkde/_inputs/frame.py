@@ -1,4 +1,7 @@
-"""The user's coordinates: their columns, and an origin from which float32 can resolve them."""
+"""The user's coordinates: their columns, and an origin from which float32 can resolve them.
+
+The origin is on the working scale, which is the user's own unless a column has a transform.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,8 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxkde._columns.axes import Axis, Circle, Jacobian, Log, Logit
 from jaxkde._inputs import labels
-from jaxkde._inputs.arrays import ArrayLike, cast, check_fits, numeric, promote, widest
+from jaxkde._inputs.arrays import (
+    ArrayLike,
+    cast,
+    check_fits,
+    numeric,
+    on_host,
+    promote,
+    to_device,
+    widest,
+)
 from jaxkde._inputs.weights import draw_rows
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, is_traced, poison
@@ -31,6 +44,46 @@ class Frame:
     event_shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     columns: tuple[Any, ...] | None = dataclasses.field(metadata={"static": True})
     strays: Strays | None = dataclasses.field(default=None, metadata={"transient": True})
+    axes: tuple[Axis, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def names(self) -> tuple[Any, ...]:
+        return self.columns or tuple(f"column {k}" for k in range(self.origin.shape[-1]))
+
+    @property
+    def periods(self) -> np.ndarray:
+        """Each column's period, or 0."""
+        axes = self.axes or [Axis()] * self.origin.shape[-1]
+        return np.array([axis.high - axis.low if type(axis) is Circle else 0 for axis in axes])
+
+    @property
+    def jacobian(self) -> Jacobian | None:
+        if self.axes is None or not any(isinstance(axis, Log | Logit) for axis in self.axes):
+            return None
+        origin = on_host(self.origin).sum(-2)
+        units = np.full(origin.shape, [axis.log_unit for axis in self.axes], origin.dtype)
+        return Jacobian(origin, units, tuple(axis.name for axis in self.axes))
+
+    def to_working(self, values: Numeric, *, wrap: bool = True) -> Numeric:
+        """From the user's units, for values (..., d). `wrap` brings them into any period."""
+        return self._by_axis(
+            lambda axis, xp, x: axis.forward(xp, axis.wrap(xp, x) if wrap else x), values
+        )
+
+    def from_working(self, values: Numeric) -> Numeric:
+        return self._by_axis(lambda axis, xp, z: axis.inverse(xp, z), values)
+
+    def along(self, k: int, values: Numeric) -> Numeric:
+        """`from_working`, for values of column k alone."""
+        axes = self.axes and (self.axes[k],)
+        return dataclasses.replace(self, axes=axes).from_working(values[..., None])[..., 0]
+
+    def check_axes(self, dtype: np.dtype) -> None:
+        """Refuses results between the ends of a logit, if the dtype can hardly tell them apart."""
+        for axis in self.axes or ():
+            far = max(abs(axis.low), abs(axis.high))
+            if type(axis) is Logit and np.finfo(dtype).eps * far > (axis.high - axis.low) / 4096:
+                raise _far_from_zero(dtype, [axis.low])
 
     def relative(self, values: Numeric, dtype: np.dtype) -> Numeric:
         """`values` less the origin. NumPy values are rounded only after the subtraction."""
@@ -52,6 +105,14 @@ class Frame:
 
     def absolute(self, values: Array, detail: Callable[[], Array]) -> Array:
         """Values (..., d) in the user's units and shape, where they must resolve `detail()`."""
+        values = self.with_origin(values, detail)
+        if self.axes is not None:
+            self.check_axes(values.dtype)
+            values = to_device(self.from_working(on_host(values)))
+        return values if self.event_shape else values[..., 0]
+
+    def with_origin(self, values: Array, detail: Callable[[], Array]) -> Array:
+        """The inverse of `relative`."""
         origin = self.origin
         if is_traced(origin) or np.any(origin):
             with jax.ensure_compile_time_eval():
@@ -61,18 +122,16 @@ class Frame:
                 spacing, size = jnp.finfo(values.dtype).eps * jnp.abs(origin[0]), detail()
                 resolved = ((spacing <= size / 64) | (size == 0)).all() | exact.all()
             if not is_traced(resolved) and not resolved:
-                raise ValueError(
-                    f"{values.dtype} cannot resolve a result so far from zero, near "
-                    f"{origin[0].tolist()}; centre the data or enable jax_enable_x64."
-                )
+                raise _far_from_zero(values.dtype, origin[0].tolist())
             values = moved * poison(resolved, values.dtype)
-        return values if self.event_shape else values[..., 0]
+        return values
 
     def take(self, columns: list[int]) -> "Frame":
         names = self.columns and tuple(self.columns[k] for k in columns)
         shape = (len(columns),) if len(columns) > 1 else ()
         strays = jax.tree.map(lambda array: array[:, columns], self.strays)
-        return Frame(self.origin[:, np.array(columns)], shape, names, strays)
+        axes = self.axes and tuple(self.axes[k] for k in columns)
+        return Frame(self.origin[:, np.array(columns)], shape, names, strays, axes)
 
     def check_columns(self, value: ArrayLike, name: str) -> None:
         """Refuses a value for each column whose labels disagree with the columns' names."""
@@ -88,6 +147,21 @@ class Frame:
             if ((gap < reach).all(-1) & (gap > same).any(-1)).any():
                 raise unresolved(self.origin.dtype, f"points beside {value.astype(float).tolist()}")
 
+    def _by_axis(self, apply: Callable[[Axis, Any, Numeric], Numeric], values: Numeric) -> Numeric:
+        if self.axes is None:
+            return values
+        xp = np if isinstance(values, np.ndarray) else jnp
+        with np.errstate(all="ignore"):  # Callers deal with infinities.
+            parts = [apply(axis, xp, values[..., k]) for k, axis in enumerate(self.axes)]
+        return np.stack(parts, -1, dtype=widest(*parts)) if xp is np else jnp.stack(parts, -1)
+
+
+def _far_from_zero(dtype: np.dtype, place: list[float]) -> ValueError:
+    return ValueError(
+        f"{dtype} cannot resolve a result so far from zero, near {place}; centre the data or "
+        "enable jax_enable_x64."
+    )
+
 
 def unresolved(dtype: np.dtype, where: str) -> ValueError:
     fix = "enable jax_enable_x64 and pass float64, or " * (dtype.itemsize < 8)
@@ -97,11 +171,12 @@ def unresolved(dtype: np.dtype, where: str) -> ValueError:
     )
 
 
-def read_points(points: ArrayLike, frame: Frame) -> Numeric:
-    """`points` relative to the frame's origin, with shape (..., d)."""
-    values = points_as_given(points, frame)
+def read_points(points: ArrayLike, frame: Frame, *, wrap: bool = True) -> Numeric:
+    """`points` on the working scale and relative to the origin, with shape (..., d)."""
+    given = points_as_given(points, frame)
+    values = frame.to_working(given, wrap=wrap)
     frame.check_strays(values)
-    return frame.relative(values, promote(frame.origin.dtype, points, values))
+    return frame.relative(values, promote(frame.origin.dtype, points, given))
 
 
 def points_as_given(points: ArrayLike, frame: Frame) -> Numeric:

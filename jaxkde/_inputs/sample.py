@@ -12,7 +12,9 @@ from jaxkde._columns.bounds import Bounds
 from jaxkde._inputs.arrays import ArrayLike, check_fits, float_dtype, inspect, numeric, promote
 from jaxkde._inputs.bounds import read_bounds
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike, read_columns
 from jaxkde._inputs.frame import Frame, choose_origin
+from jaxkde._inputs.groups import read_groups
 from jaxkde._inputs.labels import check_rows, column_names
 from jaxkde._inputs.weights import check_weights, in_range, over_heaviest, read_counts
 from jaxkde._numerics.pytrees import pytree
@@ -22,7 +24,7 @@ from jaxkde._numerics.tracing import Numeric, poison
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
-    """The user's data, relative to the origin of its `Frame`."""
+    """The user's data, on the working scale and relative to the origin of its `Frame`."""
 
     rows: Numeric  # (n, d)
     weights: Numeric | None  # (n,), at any scale, and already multiplied by any counts
@@ -30,6 +32,7 @@ class Sample:
     counts: Numeric | None = None  # (n,): how many observations each row stands for
     log_weights: Numeric | None = None  # (n,), right even where `weights` are out of range
     size: Numeric | None = None  # Without weights: the number of rows before any padding.
+    groups: Numeric | None = None  # (n,), from 0 to n − 1
     # The rows before they were centred and rounded.
     given: Numeric = dataclasses.field(default=None, metadata={"transient": True})
 
@@ -58,6 +61,9 @@ def read_sample(
     bounds: BoxLike = None,
     counts: ArrayLike | None = None,
     *,
+    groups: ArrayLike | None = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
     by_order: bool = False,
 ) -> tuple[Sample, Frame]:
     """For a statistic that goes `by_order`, rows may be infinite and are not centred."""
@@ -81,13 +87,15 @@ def read_sample(
         factor, log_factor = in_range(repeats, dtype)
         mass, logs = (factor, log_factor) if mass is None else (mass * repeats, logs + log_factor)
         check_weights(mass, len(given))
-    check_rows(data=data, weights=weights, counts=counts)
+    numbers = None if groups is None else read_groups(groups, len(given), mass)
+    check_rows(data=data, weights=weights, counts=counts, groups=groups)
 
-    origin = np.zeros((2, given.shape[1]), dtype)
+    frame = Frame(np.zeros((2, given.shape[1]), dtype), values.shape[1:], column_names(data))
     already_rounded = isinstance(data, Array) and given.dtype.kind == "f"
+    frame, bounds = read_columns(periodic, transform, bounds, frame, given, mass)
+    given = frame.to_working(given)
     if isinstance(given, np.ndarray) and not (by_order or already_rounded):
-        origin = choose_origin(given, mass, dtype)
-    frame = Frame(origin, values.shape[1:], column_names(data))
+        frame = dataclasses.replace(frame, origin=choose_origin(given, mass, dtype))
     rows = frame.relative(given, dtype)
     if _count_bad_rows(rows, mass, by_order):
         if count := _count_bad_rows(given, mass, by_order):
@@ -97,7 +105,7 @@ def read_sample(
             )
         raise ValueError(f"data is too large for {dtype}; rescale it or enable jax_enable_x64.")
     box = read_bounds(bounds, frame, given, rows, mass)
-    return Sample(rows, mass, box, repeats, logs, given=given), frame
+    return Sample(rows, mass, box, repeats, logs, groups=numbers, given=given), frame
 
 
 def check_two_rows(sample: Sample, purpose: str) -> None:
@@ -106,6 +114,13 @@ def check_two_rows(sample: Sample, purpose: str) -> None:
         present = inspect(lambda xp, w: xp.count_nonzero(w), sample.weights)
     if len(sample.rows) < 2 or (present is not None and present < 2):
         raise ValueError(f"{purpose} leaves one row out, so it needs two rows of positive weight.")
+    if sample.groups is not None:
+        w = np.ones(len(sample.rows)) if sample.weights is None else sample.weights
+        if inspect(lambda xp, g, w: ~spans_groups(xp, g, w != 0), sample.groups, w):
+            raise ValueError(
+                f"{purpose} leaves one group out, so it needs two; cut a chain or a track into "
+                "blocks, as in groups=np.arange(n) // 100."
+            )
 
 
 def is_sound(sample: Sample, least: int, *, by_order: bool = False) -> Array:
@@ -115,6 +130,8 @@ def is_sound(sample: Sample, least: int, *, by_order: bool = False) -> Array:
     if weights is not None:
         fine &= jnp.isfinite(weights) & (weights > 0)
     ok = (bounds is None or (bounds.low < bounds.high).all()) & (sample.count >= least)
+    if least > 1 and sample.groups is not None:
+        ok &= spans_groups(jnp, sample.groups, True if present is None else present)
     return ok & (fine if present is None else fine | ~present).all()
 
 
@@ -134,6 +151,10 @@ def clean(
         w = over_heaviest(w)
         w = w / w.sum()
     return x if present is None else jnp.where((present | ~jnp.asarray(ok))[None], x, 0), w, bounds
+
+
+def spans_groups(xp: Any, groups: Numeric, present: Numeric) -> Numeric:
+    return xp.where(present, groups, -1).max() > xp.where(present, groups, len(groups)).min()
 
 
 def _is_allowed(xp: Any, rows: Numeric, by_order: bool) -> Numeric:

@@ -62,10 +62,14 @@ def over_heaviest(w: Array) -> Array:
     return _scaled(jnp.where(w == 0, 0, w))
 
 
-def mass_of_others(weights: Array) -> Array:
-    """1 − w, summed afresh for the one row that may be heavy enough for it to cancel."""
-    heavy = weights > 0.75
-    return jnp.where(heavy, jnp.where(heavy, 0, weights).sum(), 1 - weights)
+def mass_of_others(weights: Array, own: Array | None = None) -> Array:
+    """1 − w, summed afresh for the one row that may be heavy enough for it to cancel.
+
+    With `own`, the weight of each row's group, it is 1 less that.
+    """
+    own = weights if own is None else own
+    heavy = own > 0.75
+    return jnp.where(heavy, jnp.where(heavy, 0, weights).sum(), 1 - own)
 
 
 def draw_rows(n: int, weights: np.ndarray | None, count: int) -> np.ndarray:

@@ -65,6 +65,18 @@ class Task:
         """What turns `kernel.height` into a density."""
         return jnp.exp(self.kernel.constants(len(self.size)).log_height - log_det(self.factor))
 
+    @property
+    def is_periodic(self) -> np.ndarray:
+        return np.zeros(len(self.size), bool) if self.bounds is None else self.bounds.is_periodic
+
+    @property
+    def overhang(self) -> Array:
+        """On a periodic axis, how far an end of the grid may lie from that end of the period."""
+        if self.bounds is None or not self.bounds.periodic:
+            return jnp.zeros_like(self.low)
+        ends = jnp.stack([self.low - self.bounds.low, self.high - self.bounds.high])
+        return jnp.where(self.is_periodic, jnp.abs(stop_gradient(ends)).max(0), 0)
+
     def points(self, number: Array) -> Array:
         """The nodes with these flat indices, with shape (d, len(number))."""
         index = jnp.stack(jnp.unravel_index(number, self.size)).astype(self.low.dtype)
@@ -76,7 +88,8 @@ class Task:
 
     def near(self, x: Array, w: Array | None) -> tuple[Array, Array]:
         """Which rows reach the grid, and the rows with all others moved onto it."""
-        low, high = (self.low - self.reach)[:, None], (self.high + self.reach)[:, None]
+        reach = jnp.where(self.is_periodic, jnp.inf, self.reach)
+        low, high = (self.low - reach)[:, None], (self.high + reach)[:, None]
         near = ((x >= low) & (x <= high)).all(0) & (w is None or w > 0)
         return near, jnp.where(near[None], x, self.low[:, None])
 
@@ -91,7 +104,7 @@ class Layout(NamedTuple):
 
 
 def lay_out(task: Task, rows: Array, w: Array | None, refinement: Array | float = 1) -> Layout:
-    """Where a kernel is wide beside its bounds, the lattice's period is twice their width.
+    """Where a kernel is wide beside its bounds, the lattice's period is twice their diameter.
 
     Wrapping around then does all of the folding but for one reflection. A lattice is fine enough
     if it has `refinement` times the fewest cells that its design allows.
@@ -99,7 +112,7 @@ def lay_out(task: Task, rows: Array, w: Array | None, refinement: Array | float 
     size, _, fewest = _design(task, len(rows))
     period = jnp.full_like(task.low, jnp.inf)
     if task.bounds is not None and task.aligned:
-        width = task.bounds.width
+        width = task.bounds.diameter
         closed = jnp.isfinite(width)
         period = jnp.where(closed, 2 * jnp.where(closed, width, 1) / diagonal(task.factor), period)
     task, rows, w = stop_gradient((task, rows, w))
@@ -115,7 +128,8 @@ def lay_out(task: Task, rows: Array, w: Array | None, refinement: Array | float 
         return around(*(jnp.where(near.any(), end, 0) for end in extent(task.whiten(moved), near)))
 
     # The limits alone may bound the rows well enough, which saves a pass over them.
-    corner = jnp.abs(whiten(task.factor, jnp.diag((task.high - task.low) / 2 + task.reach))).sum(1)
+    half = (task.high - task.low) / 2 + task.reach + task.overhang
+    corner = jnp.abs(whiten(task.factor, jnp.diag(half))).sum(1)
     loose = around(-corner, corner)
     return cond_any(~loose.fine_enough, around_rows, loose)
 
@@ -182,7 +196,8 @@ def read_sums(task: Task, smooth: Array, layout: Layout, points: Array | None) -
         if task.bounds is None:
             return read(y)
         below, above = image_counts(task.bounds, task.reach)
-        counts = jnp.where(periodic[:, 0], 1, below), jnp.where(periodic[:, 0], 0, above)
+        y, mirrors = task.bounds.wrap(y), ~task.is_periodic
+        counts = jnp.where(periodic[:, 0], mirrors, below), jnp.where(periodic[:, 0], 0, above)
         return over_images(lambda image: read(image(y)), task.bounds, counts)
 
     at = jnp.arange(math.prod(task.size)) if points is None else points
@@ -197,7 +212,7 @@ def stamp_cost(task: Task) -> Array:
     cost = jnp.where(area <= _LARGEST_STAMP, area, jnp.inf)
     if task.bounds is None:
         return cost
-    counts = image_counts(task.bounds, task.reach)
+    counts = image_counts(task.bounds, task.reach + task.overhang)
     return jnp.where(too_many(counts), jnp.inf, cost * jnp.prod(counts[0] + counts[1] + 1))
 
 
@@ -208,9 +223,9 @@ def stamp(task: Task, rows: Array, w: Array | None) -> Array:
 
     def of_image(image: Image) -> Array:
         mirrored = image.sign * as_matrix(task.factor) * image.sign.T
-        return _stamp(dataclasses.replace(task, factor=mirrored), image(rows.T), w)
+        return _stamp(dataclasses.replace(task, factor=mirrored, bounds=None), image(rows.T), w)
 
-    return over_images(of_image, task.bounds, image_counts(task.bounds, task.reach))
+    return over_images(of_image, task.bounds, image_counts(task.bounds, task.reach + task.overhang))
 
 
 def _stamp(task: Task, x: Array, w: Array | None) -> Array:

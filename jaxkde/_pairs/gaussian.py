@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._columns.bounds import folding_ratio
+from jaxkde._columns.bounds import folding_gap, folding_ratio
 from jaxkde._numerics.exp import short_exp
 from jaxkde._numerics.lanes import any_lane
 from jaxkde._numerics.linalg import dot
@@ -113,6 +113,8 @@ def _without_padding(rows: _Rows) -> _Rows:
 
 def _exponent(rows: _Rows, points: Points) -> Array:
     r2 = tiles.squared_distance(rows.at.x, points.x)
+    if points.foldings:
+        r2 += folding_gap(rows.at.foldings, points.foldings)
     if rows.precision is not None:
         r2 *= rows.precision[:, None]
     return without_own(rows.level[:, None] - r2 / 2, rows.at.label, points.label, -jnp.inf)

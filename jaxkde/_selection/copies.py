@@ -20,6 +20,7 @@ from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.linalg import triangular_root
 from jaxkde._numerics.rows import common_offset
 from jaxkde._pairs.cross import label_neighbourhoods
+from jaxkde._selection.dependence import keep_together
 from jaxkde._summary.ties import Rounding
 
 # Smoothing changes a smooth density by a series in the kernel's variance. This combination of
@@ -46,7 +47,7 @@ def merge_copies(
     `sd` and `least` are each column's spread, and the narrowest kernel that its dtype resolves.
     """
     step = jnp.maximum(rounding.step, least)
-    x, w = rows.columns, rows.weights
+    x, w, groups, rows = rows.columns, rows.weights, rows.groups, rows._replace(groups=None)
     labels, kernel, near = label_rows(x), jnp.diag(step), jnp.array(False)
     kernel = jnp.where(kernel > 0, kernel, jnp.diag(step.max() * (step == 0)))
     if radius is not None:
@@ -83,7 +84,9 @@ def merge_copies(
         (rows.own + tied, jnp.zeros_like(tied), labels),
         (rows.own + excess, rows.ties - excess, rows.numbers),
     )
-    rows = rows._replace(own=own, ties=ties, labels=labels)
+    if groups is not None:  # A chain may stand still from one block into the next.
+        groups = jnp.where(by_label, keep_together(groups, labels, w), groups)
+    rows = rows._replace(own=own, ties=ties, labels=labels, groups=groups)
     return rows, ~(by_label | near) & (2 * excess <= tied)
 
 

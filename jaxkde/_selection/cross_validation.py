@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._engines.interface import Rows
-from jaxkde._inputs.weights import mass_of_others
 from jaxkde._numerics.linalg import diagonal, divide, log
 
 # Copies of rows look the same to a kernel this many times narrower. Real structure does not.
@@ -47,8 +46,7 @@ class CrossValidation(NamedTuple):
 
     @classmethod
     def of(cls, rows: Rows) -> "CrossValidation":
-        w = rows.weights
-        return cls(2 / ((w * mass_of_others(w)).sum() + ((w**2).sum() - rows.own)), rows.own)
+        return cls(2 / rows.across, rows.own)
 
     def scaled(self, sums: _Overlaps, factor: Array) -> Scaled:
         return Scaled(*sums.overlap(factor, self.beta))

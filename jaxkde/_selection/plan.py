@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._columns.axes import Jacobian
 from jaxkde._engines.choice import Route
 from jaxkde._engines.spectrum import DESIGNS
 from jaxkde._inputs.sample import Sample
@@ -28,6 +29,7 @@ class Request(NamedTuple):
     sample: Sample
     init: Array | None
     floor: Array | None  # (d,), for the Gaussian that is searched for.
+    jacobian: Jacobian | None = None
 
 
 class Plan(NamedTuple):

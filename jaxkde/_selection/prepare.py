@@ -28,7 +28,7 @@ def as_given(sample: Sample, frame: Frame) -> Sample:
         own = (w**2).sum()
         return normal_ratio(1 / own, len(x)) * jnp.diag(robust_root(x, w, own, full=False)[1])
 
-    rows = frame.absolute(sample.rows, detail).reshape(sample.rows.shape)
+    rows = frame.with_origin(sample.rows, detail)
     origin, bounds = frame.origin.sum(0), sample.bounds
     if bounds is not None:
         bounds = dataclasses.replace(bounds, low=bounds.low + origin, high=bounds.high + origin)

@@ -1,6 +1,7 @@
 """What a criterion is built from: the rows with their ties dealt with, their scale and limits."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jax.lax import stop_gradient
 
 from jaxkde._engines.interface import Engine, Rows
 from jaxkde._engines.subset import measure_importance
-from jaxkde._inputs.sample import Sample, clean, is_sound
+from jaxkde._inputs.sample import clean, is_sound, spans_groups
 from jaxkde._numerics.factors import deviations, is_valid
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.tracing import constant, poison
 from jaxkde._selection.copies import merge_copies
+from jaxkde._selection.dependence import with_effective_size
 from jaxkde._selection.limits import Limits, add_floor
 from jaxkde._selection.plan import Plan, Request, heavy_stage, light_stage
 from jaxkde._selection.reference import normal_ratio, oversmoothed_ratio
@@ -71,24 +73,30 @@ def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> 
 
     Rows closer than the factor `radius` are copies too.
     """
-    plan = plan.basic
+    # The tests of a textbook minimum are for the own pairs as they are.
+    resize, plan = request.sample.groups is not None and plan.criterion != "lscv", plan.basic
     ok = np.True_ if request.init is None else is_valid(constant(request.init))
-    problem, clues = _describe(request.sample, request.floor, ok, plan=plan, untie=untie)
-    if clues is None:
-        return problem
-    needed = clues.tied if radius is None else clues.tied | (radius[0, 0] > 0)
-    return cond_any(needed, lambda: _without_copies(problem, clues, radius, plan=plan), problem)
+    problem, clues = _describe(request._replace(init=None), ok, plan=plan, untie=untie)
+    if clues is not None:
+        needed = clues.tied if radius is None else clues.tied | (radius[0, 0] > 0)
+        merge = functools.partial(_without_copies, problem, clues, radius, plan=plan)
+        problem = cond_any(needed, merge, problem)
+    return _resized(problem, plan=plan) if resize else problem
 
 
 @light_stage
 def _describe(
-    sample: Sample, floor: Array | None, ok: Array, *, plan: Plan, untie: bool
+    request: Request, ok: Array, *, plan: Plan, untie: bool
 ) -> tuple[Problem, _Clues | None]:
-    structure = plan.structure
+    (sample, _, floor, jacobian), structure = request, plan.structure
     ok &= is_sound(sample, 2) & (floor is None or ((floor >= 0) & (floor < jnp.inf)).all())
     x, w, bounds = clean(sample, ok)
     counts, eps = sample.counts, float(jnp.finfo(x.dtype).eps)
-    rows = given = Rows.of(x, w, bounds, counts)
+    given = Rows.of(x, w, bounds, counts)._replace(groups=sample.groups)
+    if bounds is not None and bounds.periodic:
+        bounds = bounds.turned_to(x, w)
+        x = bounds.wrap(x)
+    rows = given._replace(columns=x, bounds=bounds)
 
     values = tally(x, w, counts)
     atoms = find_atoms(values)
@@ -97,21 +105,25 @@ def _describe(
     if untie:
         rest = Rows.of(x, stop_gradient(kept), None, counts)
         left_out = stop_gradient(kept).sum() ** 2 > _ROWS_PER_COLUMN * structure.d * rest.own
+        if sample.groups is not None:
+            left_out &= spans_groups(jnp, sample.groups, kept > 0)
         kept = jnp.where(left_out, kept, w)
-        rows = Rows.of(x, kept / kept.sum(), bounds, counts)
+        rows = Rows.of(x, kept / kept.sum(), bounds, counts)._replace(groups=sample.groups)
 
     centre, root = robust_root(x, rows.weights, rows.own, full=structure.name == "full")
     sd = deviations(root)
-    step, regular = find_rounding(values, atoms, sd)
+    step, regular, users_step = find_rounding(values, atoms, sd, jacobian)
     step = step * _stretch(x, w) if plan.guard else jnp.zeros_like(step)
     least = max(_RESOLVED * eps, _FINEST) * sd
     root, spread = _within_structure(root, step / 2, floor, plan)
     ok = spread & (1 / given.own >= LEAST_SIZE)
 
+    lattice = jnp.where(regular, step, 0)
+    largest = atoms[:, :1] if given.bounds is None else given.bounds.wrap(atoms[:, :1])
     ties = Ties(
-        step=jnp.where(regular, step, 0),
+        step=jnp.where((users_step > 0) & plan.guard, users_step, lattice),
         copies=jnp.ones((), x.dtype),
-        atom=jnp.where(hit.any(1), atoms[:, 0], 0),
+        atom=jnp.where(hit.any(1), largest[:, 0], 0),
         atom_share=jnp.where(x == atoms[:, :1], w[None], 0).sum(1),
         left_out=jnp.where(hit.any(0) & left_out, w, 0).sum(),
     )
@@ -129,7 +141,7 @@ def _describe(
         given, rows = (part._replace(importance=importance) for part in (given, rows))
     sums = plan.route.engine(rows._replace(labels=rows.numbers))
     root *= poison(ok, x.dtype)
-    return Problem(given, sums, centre, root, ties.step, limits, stop_gradient(ties), ok), clues
+    return Problem(given, sums, centre, root, lattice, limits, stop_gradient(ties), ok), clues
 
 
 @heavy_stage
@@ -146,6 +158,11 @@ def _without_copies(
     )
 
 
+@heavy_stage
+def _resized(problem: Problem, *, plan: Plan) -> Problem:
+    return problem._replace(sums=plan.route.engine(with_effective_size(problem.sums, problem.root)))
+
+
 def _limits(rows: Rows, clues: _Clues, least: Array) -> Limits:
     # An atom that has to stay would draw its column's bandwidth down to nothing.
     held = jnp.where(clues.stays, normal_ratio(1 / rows.own, len(least)) * clues.sd, 0)
@@ -155,7 +172,7 @@ def _limits(rows: Rows, clues: _Clues, least: Array) -> Limits:
 def _limits_above(floor: Array | None, least: Array, rows: Rows) -> Limits:
     if rows.bounds is None:
         return Limits(floor, least, None)
-    return Limits(floor, least, jnp.maximum(rows.bounds.width, 0 if floor is None else floor))
+    return Limits(floor, least, jnp.maximum(rows.bounds.diameter, 0 if floor is None else floor))
 
 
 def _within_structure(

@@ -12,9 +12,10 @@ from jaxkde._engines.choice import EXACT, Route, choose_route, is_too_many_for_e
 from jaxkde._inputs.arrays import ArrayLike, cast, check_choice, check_fits, inspect, numeric
 from jaxkde._inputs.bandwidth import read_bandwidth
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.precision import check_clusters, check_precision
-from jaxkde._inputs.sample import Sample, read_sample
+from jaxkde._inputs.sample import Sample, check_two_rows, read_sample
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._numerics import devices
 from jaxkde._numerics.tracing import Numeric, is_staged, is_traced
@@ -56,6 +57,9 @@ def select_bandwidth(
     counts: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
+    groups: ArrayLike | None = None,
     criterion: str | UsersCriterion = "auto",
     structure: str = "full",
     method: str = "auto",
@@ -79,6 +83,9 @@ def select_bandwidth(
         kernel: As for `pdf`. The search is for a Gaussian, whose bandwidth is then converted.
         bounds: As for `pdf`. A bounded column gets no covariance with the others, and a
             bandwidth no greater than its width.
+        periodic: As for `pdf`. Such a column also gets no covariance with the others.
+        transform: As for `pdf`. The bandwidth, `floor` and `init` are on its scale.
+        groups: A label for each row, shape (n,). Rows of one group never predict each other.
         criterion: "auto", "lscv" (the textbook criterion), "plugin", "normal" (the normal reference
             on a robust scale), "mixture" (the exact MISE of a fitted normal mixture), "scv"
             (smoothed cross-validation), "likelihood" (leave-one-out), or a JAX function
@@ -105,7 +112,10 @@ def select_bandwidth(
     options = Options(
         criterion, structure, method, floor, optimizer, init, max_steps, guard, trace, progress
     )
-    return select(*read_sample(data, weights, bounds, counts), read_kernel(kernel), options)
+    sample, frame = read_sample(
+        data, weights, bounds, counts, groups=groups, periodic=periodic, transform=transform
+    )
+    return select(sample, frame, read_kernel(kernel), options)
 
 
 def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Selection:
@@ -116,6 +126,8 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     d = sample.rows.shape[1]
     shape = Structure(structure, d, sample.bounded)
     check_shape(sample, shape, floored=floor is not None)
+    if sample.groups is not None:
+        check_two_rows(sample, "a search")
     check_fits((_MATRICES_HELD, d, d), f"a search in {d:,} columns", "give a bandwidth")
     if init is not None:
         init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)
@@ -128,7 +140,10 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
 
     route, ratio = _route(sample, criterion, method), kernel.canonical_ratio(d)
     rows = as_given(sample, frame) if callable(criterion) else padded(sample, route)
-    request = Request(rows, init, None if floor is None else floor / ratio)
+    jacobian = frame.jacobian
+    if jacobian is not None and callable(criterion):
+        jacobian = dataclasses.replace(jacobian, origin=0 * jacobian.origin)
+    request = Request(rows, init, None if floor is None else floor / ratio, jacobian)
     traced = is_traced(request) or is_staged()
     progress = bool(progress) and not traced
     max_steps = min(int(max_steps), np.iinfo(np.int32).max)
@@ -153,7 +168,9 @@ def _route(sample: Sample, criterion: str | UsersCriterion, method: str) -> Rout
     (n, d), counts = sample.rows.shape, sample.counts
     # The FFT keeps more digits than exact sums do for a table of very many observations.
     total = n if counts is None else max(n, int(inspect(lambda xp, c: c.sum(), counts) or 0))
-    route = choose_route(method, total, d, bounded=sample.bounds is not None)
+    route = choose_route(
+        method, total, d, bounded=sample.bounds is not None, grouped=sample.groups is not None
+    )
     if recipe_for(criterion).by_rows:
         return EXACT
     # Only the default is steadied against the noise of a subset. Drawing one would gather shards.
@@ -172,14 +189,13 @@ def _if_resolved(result: Selection, sample: Sample) -> Selection:
 
 def _with_atoms_in_users_units(result: Selection, frame: Frame) -> Selection:
     ties, (leading, trailing) = result.ties, frame.origin
-    if ties is None or not np.any(leading):
+    if ties is None or not (np.any(leading) or frame.axes):
         return result
     atom = ties.atom + trailing + leading
     # Far from the origin, a code of 0 has been rounded.
-    known = (ties.atom_share > 0) & (jnp.abs(atom) > np.finfo(atom.dtype).eps * np.abs(leading))
-    return dataclasses.replace(
-        result, ties=dataclasses.replace(ties, atom=jnp.where(known, atom, 0))
-    )
+    known = jnp.abs(atom) > np.finfo(atom.dtype).eps * np.abs(leading)
+    atom = jnp.where(ties.atom_share > 0, frame.from_working(jnp.where(known, atom, 0)), 0)
+    return dataclasses.replace(result, ties=dataclasses.replace(ties, atom=atom))
 
 
 def _read_floor(floor: ArrayLike, frame: Frame, dtype: np.dtype) -> Numeric:
@@ -221,8 +237,10 @@ def _check(options: Options, sample: Sample) -> None:
         raise ValueError("this criterion has no FFT route; leave out method.")
     if sample.counts is not None and recipe.by_rows:
         raise ValueError("this criterion does not support counts; repeat the rows, or use 'auto'.")
+    if sample.groups is not None and callable(criterion):
+        raise ValueError("your own criterion does not get groups; let it close over them instead.")
     if criterion == "mixture" and sample.bounds is not None:
         raise ValueError(
-            "criterion='mixture' does not support bounds, because a normal mixture has no edge; "
-            "use 'auto', 'scv' or 'plugin'."
+            "criterion='mixture' does not support bounds or periods, because a normal mixture has "
+            "no edge; use 'auto', 'scv' or 'plugin'."
         )

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkde._columns.axes import BY_NAME
 from jaxkde._columns.bounds import Bounds
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
@@ -12,7 +13,9 @@ from jaxkde._inputs.frame import Frame, split_origin
 from jaxkde._inputs.sample import Sample
 from jaxkde._selection.result import Selection
 
-FORMAT = 3
+FORMAT = 4
+# What a `KDE` or a `Grid` from an earlier format lacks. Its bounds also have no periodic columns.
+NEW_IN_4 = {"groups": None, "column_kinds": None}
 
 
 def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, Any]:
@@ -24,7 +27,8 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
         "weights": model.sample.weights,
         "log_weights": model.sample.log_weights,
         "counts": model.sample.counts,
-        "bounds": bounds and (bounds.low, bounds.high, bounds.columns),
+        "groups": model.sample.groups,
+        "bounds": bounds and (bounds.low, bounds.high, bounds.columns, bounds.periodic),
         "bandwidth": model.bandwidth,
         "kernel": model.kernel,
         "separable": model.separable,
@@ -34,16 +38,17 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
 
 def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
     bounds = state["bounds"] and Bounds(*state["bounds"])
-    sample = Sample(state["rows"], state["weights"], bounds, state["counts"], state["log_weights"])
-    model = Model(sample, state["bandwidth"], state["kernel"], state["separable"])
-    return jax.device_put(state["selection"]), jax.device_put(model), _unpack_frame(state)
+    per_row = {name: state[name] for name in ("counts", "log_weights", "groups")}
+    sample, frame = Sample(state["rows"], state["weights"], bounds, **per_row), _unpack_frame(state)
+    model = Model(sample, state["bandwidth"], state["kernel"], state["separable"], frame.jacobian)
+    return jax.device_put(state["selection"]), jax.device_put(model), frame
 
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
     """From the dictionary of a `KDE` in format 1 or 2, which carries its own number."""
     with np.errstate(divide="ignore"):
         logs = jax.tree.map(np.log, state["weights"])
-    return {"counts": None, "log_weights": logs, "strays": None} | state
+    return {"counts": None, "log_weights": logs, "strays": None} | NEW_IN_4 | state
 
 
 def pack_grid(grid: Grid) -> dict[str, Any]:
@@ -64,6 +69,7 @@ def _pack_frame(frame: Frame) -> dict[str, Any]:
         "event_shape": frame.event_shape,
         "columns": frame.columns,
         "strays": frame.strays,
+        "column_kinds": frame.axes and [(axis.name, axis.low, axis.high) for axis in frame.axes],
     }
 
 
@@ -71,4 +77,7 @@ def _unpack_frame(state: dict[str, Any]) -> Frame:
     origin = state["origin"]
     if (dtype := jax.dtypes.canonicalize_dtype(origin.dtype)) != origin.dtype:  # x64 is now off.
         origin = np.moveaxis(split_origin(origin.sum(-2), dtype), 0, -2)
-    return Frame(jax.device_put(origin), state["event_shape"], state["columns"], state["strays"])
+    kinds = state["column_kinds"]
+    axes = kinds and tuple(BY_NAME[name](*ends) for name, *ends in kinds)
+    labels = state["event_shape"], state["columns"]
+    return Frame(jax.device_put(origin), *labels, state["strays"], axes)

@@ -69,6 +69,8 @@ def load(name: str, number: int, state: State) -> Any:
         raise ValueError(
             f"this {name} was pickled by a later release of jaxkde; upgrade to load it."
         )
+    if number < 4 and name in ("KDE", "Grid"):
+        state = density.NEW_IN_4 | state
     return _FORMS[name].unpack(state)
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._columns.axes import Jacobian
+from jaxkde._numerics.order import quantiles
 from jaxkde._summary.tally import Tally
 
 # An atom holds this many times the rows of either neighbour. Smooth counts step by far less.
@@ -26,11 +28,16 @@ _FEWEST_OTHERS = 10
 _TIED = 1.02
 # Gaps that agree this well are one step, as are seconds written in minutes to three places.
 _SAME_STEP = 0.1
+# A transform stretches some steps more than others. This share of the rows may have a coarser one.
+_COARSEST = 0.1
 
 
 class Rounding(NamedTuple):
     step: Array  # (d,): the typical gap between tied values, or 0 for a column without ties.
     regular: Array  # (d,): whether the values lie on a lattice with that step.
+    # (d,): for a transformed column, the step of a lattice that is even in the user's units, or 0.
+    # Then `step` is one of its coarser gaps on the working scale.
+    given: Array | float = 0.0
 
 
 def find_atoms(tally: Tally) -> Array:
@@ -56,7 +63,9 @@ def on_atoms(x: Array, atoms: Array) -> Array:
     return jax.tree.reduce(jnp.logical_or, [x == atom[:, None] for atom in atoms.T])
 
 
-def find_rounding(tally: Tally, atoms: Array, sd: Array) -> Rounding:
+def find_rounding(
+    tally: Tally, atoms: Array, sd: Array, jacobian: Jacobian | None = None
+) -> Rounding:
     """The lower quartile of the gaps between each column's commoner values.
 
     Rare values are passed over, so that a few finely recorded rows do not hide a coarse step.
@@ -64,7 +73,18 @@ def find_rounding(tally: Tally, atoms: Array, sd: Array) -> Rounding:
     # Values this close are one value that arithmetic has blurred.
     blur = max(8 * float(jnp.finfo(sd.dtype).eps), 5e-8) * stop_gradient(sd)
     counts = jnp.where(on_atoms(tally.values, atoms), 0, tally.counts)
-    return jax.vmap(_rounding)(Tally(tally.values, counts), blur)
+    step, regular = jax.vmap(_rounding)(Tally(tally.values, counts), blur)
+    if jacobian is None:
+        return Rounding(step, regular)
+    jacobian = stop_gradient(jacobian)
+    given, even = jax.vmap(_rounding)(Tally(jacobian.straighten(tally.values), counts), 0 * blur)
+    slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
+    level = jnp.full(1, 1 - _COARSEST, sd.dtype)
+    steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
+    typical = jnp.logaddexp(0, jnp.log(given) + steep)  # The gap to the next value.
+    # A series of doublings is even on the working scale, and its step there is the coarser.
+    even &= jacobian.is_curved & ~(regular & (step > typical))
+    return Rounding(jnp.where(even, typical, step), regular | even, jnp.where(even, given, 0))
 
 
 def _larger_neighbour(counts: Array) -> Array:
@@ -72,7 +92,7 @@ def _larger_neighbour(counts: Array) -> Array:
     return jnp.maximum(padded[:-2], padded[2:])
 
 
-def _rounding(tally: Tally, blur: Array) -> Rounding:
+def _rounding(tally: Tally, blur: Array) -> tuple[Array, Array]:
     values = tally.values
     starts = jnp.where(jnp.diff(values, prepend=-jnp.inf) > blur, values, -jnp.inf)
     run = jnp.where(values < jnp.inf, values - jax.lax.cummax(starts), 0).max()
@@ -93,4 +113,4 @@ def _rounding(tally: Tally, blur: Array) -> Rounding:
     tied = (typical > _TIED) & (number > 0)
     step = jnp.where(alike, gaps, 0).sum() / alike.sum(dtype=gaps.dtype)
     # Off a lattice, about one gap in twenty is so near the quartile.
-    return Rounding(jnp.where(tied, step, 0), tied & (4 * alike.sum() >= number))
+    return jnp.where(tied, step, 0), tied & (4 * alike.sum() >= number)

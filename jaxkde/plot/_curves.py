@@ -1,6 +1,5 @@
 """Pictures of a sample: its ECDF, and its LSCV curve."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jaxkde._ecdf import ecdf_band
 from jaxkde._inputs.arrays import ArrayLike, numeric, widest
 from jaxkde._inputs.box import BoxLike
+from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.labels import column_names
 from jaxkde._kde import fit
 from jaxkde._lscv import lscv
@@ -55,6 +55,9 @@ def criterion(
     *,
     weights: ArrayLike | None = None,
     bounds: BoxLike = None,
+    periodic: BoxLike = None,
+    transform: TransformLike = None,
+    groups: ArrayLike | None = None,
     structure: str = "full",
     **style: Any,
 ) -> "Axes":
@@ -62,11 +65,13 @@ def criterion(
 
     For more than one column, against a multiple of the selected kernel's width.
     """
-    kde, ax = fit(data, weights=weights, bounds=bounds, structure=structure), current_axes(ax)
+    options: dict[str, Any] = {"weights": weights, "groups": groups}
+    options |= {"bounds": bounds, "periodic": periodic, "transform": transform}
+    kde, ax = fit(data, structure=structure, **options), current_axes(ax)
     assert kde.selection is not None
     chosen, multiples = np.asarray(kde.bandwidth), np.geomspace(1 / 8, 8, 49)
-    value = functools.partial(lscv, data, weights=weights, bounds=bounds, method="auto")
-    values = np.array([value(chosen * m ** max(chosen.ndim, 1)) for m in multiples.tolist()])
+    bandwidths = [chosen * m ** max(chosen.ndim, 1) for m in multiples.tolist()]
+    values = np.array([lscv(data, H, method="auto", **options) for H in bandwidths])
     h = chosen.item() ** (0.5 if chosen.ndim else 1) if chosen.size == 1 else 1.0
     colour = ax.plot(h * multiples, values, **style)[0].get_color()
     at = values[len(values) // 2]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxkde._columns.axes import Log
 from jaxkde._density.slices import marginal
 from jaxkde._density.tabulate import read_limits
 from jaxkde._inputs.box import BoxLike
@@ -42,7 +43,7 @@ def density(
         kde: From `jaxkde.fit`.
         ax: Where to draw.
         band: Whether to shade `kde.band`, which is centred on the debiased estimate. By default,
-            where there is one, for up to 100,000 rows.
+            where there is one, for up to 100,000 rows of a column without a transform.
         level: The band's coverage.
         probs: The probability inside each contour. `ax.legend()` lists them.
         rug: Whether to mark the rows, or at most 2,000 of them.
@@ -57,21 +58,28 @@ def density(
             f"density draws one or two columns, not {len(origin)}; "
             "use plot.corner, or take kde.marginal first."
         )
-    box, ax = _sides(read_limits(limits, kde._model, kde._frame)[0]), current_axes(ax)
+    frame = kde._frame
+    box, ax = _sides(read_limits(limits, kde._model, frame)[0]), current_axes(ax)
+    for set_scale, axis in zip((ax.set_xscale, ax.set_yscale), frame.axes or (), strict=False):
+        if isinstance(axis, Log):
+            set_scale("log")
     if len(origin) == 1:
         nodes, values = _mesh.curve(centred, box)
-        axes = [nodes + origin]
+        axes = [frame.along(0, nodes + origin)]
         colour = ax.plot(*axes, values, **style)[0].get_color()
+        ax.update_datalim([(axes[0][0], 0)])  # Or a flat density would look like a wave.
         if _has_band(kde) if band is None else band:
             nodes = _mesh.thinned(centred, nodes, _MOST_BAND_NODES)
             points = nodes.reshape(-1, *kde._frame.event_shape)
             shade = centred.band(jax.random.key(0), points, alpha=alpha_for(level))
             lower = np.maximum(shade.lower, 0)
-            ax.fill_between(nodes + origin, lower, shade.upper, color=colour, **SHADE)
+            ax.fill_between(
+                frame.along(0, nodes + origin), lower, shade.upper, color=colour, **SHADE
+            )
     else:
         names = [None if "label" in style else f"{p:.0%}" for p in np.ravel(probs)]
         surface = _mesh.surface(centred, box, np.ravel(centred.hdr_levels(probs, log=True)))
-        axes = [nodes + shift for nodes, shift in zip(surface.axes, origin, strict=True)]
+        axes = [frame.along(k, nodes + origin[k]) for k, nodes in enumerate(surface.axes)]
         if surface.in_logs and np.ndim(style.get("levels", 0)):
             style["levels"] = np.log(style["levels"])
         named = dict(zip(surface.levels.tolist(), names, strict=True))
@@ -93,12 +101,13 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
     origin = _centred(kde)[1]
     d = len(origin)
     limits = read_limits(options.pop("limits", None), kde._model, kde._frame)[0] + origin
+    limits = np.where(np.isfinite(limits), kde._frame.from_working(limits), limits)
     if ax is None:
         size = (1 + 2 * d, 0.5 + 2 * d)
         ax = plt.subplots(d, d, sharex="col", figsize=size, layout="constrained", squeeze=False)[1]
     if np.shape(ax) != (d, d):
         raise ValueError(f"ax must be a ({d}, {d}) array of axes, not shape {np.shape(ax)}.")
-    ax, names = np.asarray(ax), kde._frame.columns or [f"column {k}" for k in range(d)]
+    ax, names = np.asarray(ax), kde._frame.names
     for (row, column), panel in np.ndenumerate(ax):
         if column > row:
             panel.set_axis_off()
@@ -114,7 +123,10 @@ def corner(kde: KDE, ax: Any = None, **options: Any) -> np.ndarray:
 
 
 def _centred(kde: KDE) -> tuple[KDE, np.ndarray]:
-    """The estimate about its own origin, and that in float64, so that Unix times can be drawn."""
+    """The estimate about its own origin, and that in float64, so that Unix times can be drawn.
+
+    It takes points on the working scale, and still gives densities in the user's units.
+    """
     if not isinstance(kde, KDE):
         raise TypeError(f"kde must come from jaxkde.fit(data), not be a {type(kde).__name__}.")
     check_single(kde._frame)
@@ -129,7 +141,7 @@ def _sides(box: np.ndarray) -> BoxLike:
 
 def _has_band(kde: KDE) -> bool:
     sample = kde._model.sample
-    plain = kde._model.kernel == GAUSSIAN and sample.bounds is None
+    plain = kde._model.kernel == GAUSSIAN and sample.bounds is None and kde._model.jacobian is None
     return plain and len(sample.rows) <= _MOST_BAND_ROWS
 
 
@@ -167,8 +179,12 @@ def _regions(
 def _rug(ax: "Axes", kde: KDE, origin: np.ndarray, axes: list, colour: Any) -> None:
     """Marks rows drawn by weight, so that light rows are mostly left out."""
     rows, weights = jax.device_get((kde._model.sample.rows, kde._model.sample.weights))
-    marks = rows[np.unique(draw_rows(len(rows), weights, _MOST_MARKS))] + origin
+    marks = kde._frame.from_working(
+        rows[np.unique(draw_rows(len(rows), weights, _MOST_MARKS))] + origin
+    )
     low, high = np.array([axis[[0, -1]] for axis in axes]).T
+    periods = kde._frame.periods
+    marks = np.where(periods > 0, low + (marks - low) % np.where(periods > 0, periods, 1), marks)
     marks = marks[((marks >= low) & (marks <= high)).all(1)].T
     look = {"color": colour, "linestyle": "none", "alpha": 0.4, "scalex": False, "scaley": False}
     if len(marks) == 1:

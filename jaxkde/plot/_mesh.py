@@ -58,14 +58,16 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     if size := _regular_size(kde, box):
         grid = kde.grid(size, tuple(box))
         values = np.asarray(grid.density)
-        floor = _DEEPEST * float(values.max())
+        axes = [np.asarray(axis, float) for axis in grid.axes]
+        slope = _log_slope(kde, axes)  # It magnifies the grid's errors too.
+        floor = _DEEPEST * float((values * np.exp(np.minimum(slope.max() - slope, 700))).max())
         if np.finfo(values.dtype).tiny < floor < np.inf and lowest > math.log(floor):
-            axes = [np.asarray(axis, float) for axis in grid.axes]
             return Surface(axes, values, np.maximum(np.exp(log_levels), floor), in_logs=False)
 
     # A deep contour lies many bandwidths from the rows that it surrounds.
     width, sd = widths(np.asarray(model.bandwidth, float), 2)
     log_peak = -math.log(2 * math.pi) - math.log(width[0]) - math.log(sd[1])
+    log_peak += _log_slope(kde, list(box.T)).max()
     reach = max(MARGIN, math.sqrt(2 * max(log_peak - lowest, 0)))
     box = _view(kde, limits, reach)
     axes = [_gathered(kde, k, box, reach, _budget(kde)) for k in range(2)]
@@ -73,6 +75,14 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     edge = min(lowest, logs.max() + math.log(_DEEPEST)) - 1
     logs = np.where(np.isfinite(logs), logs, edge - 1)
     return Surface(axes, logs, np.maximum(log_levels, edge), in_logs=True)
+
+
+def _log_slope(kde: KDE, axes: list[np.ndarray]) -> np.ndarray:
+    """The log Jacobian at the nodes on these axes."""
+    if (jacobian := jax.device_get(kde._model.jacobian)) is None:
+        return np.zeros(())
+    nodes = np.stack(np.meshgrid(*axes, indexing="ij"))
+    return jacobian.log_at(np, nodes.reshape(len(axes), -1)).reshape(nodes.shape[1:])
 
 
 def _view(kde: KDE, limits: BoxLike, reach: float) -> np.ndarray:

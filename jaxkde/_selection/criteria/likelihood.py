@@ -21,7 +21,9 @@ def build(problem: Problem, plan: Plan) -> Criterion:
 
 def _loss(factor: Array, _: View | None, rows: Rows) -> tuple[Array, Array]:
     x, w, bounds = rows[:3]
-    model = Model(Sample(x.T, w, bounds), covariance(factor), GAUSSIAN, separable=True)
+    model = Model(
+        Sample(x.T, w, bounds, groups=rows.groups), covariance(factor), GAUSSIAN, separable=True
+    )
     logs = log_without_own(model, Cleaned(x, w, bounds, factor, jnp.array(True)))
     value = -dot(w, jnp.where(w == 0, 0, logs))
     return value, value
