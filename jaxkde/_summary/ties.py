@@ -28,8 +28,10 @@ _FEWEST_OTHERS = 10
 _TIED = 1.02
 # Gaps that agree this well are one step, as are seconds written in minutes to three places.
 _SAME_STEP = 0.1
+# Values lie on a lattice if this share of their gaps are one step. Off one, about 1 in 20 are.
+_EVEN = 0.25
 # A transform stretches some steps more than others. This share of the rows may have a coarser one.
-_COARSEST = 0.1
+_COARSEST = 0.05
 
 
 class Rounding(NamedTuple):
@@ -73,17 +75,18 @@ def find_rounding(
     # Values this close are one value that arithmetic has blurred.
     blur = max(8 * float(jnp.finfo(sd.dtype).eps), 5e-8) * stop_gradient(sd)
     counts = jnp.where(on_atoms(tally.values, atoms), 0, tally.counts)
-    step, regular = jax.vmap(_rounding)(Tally(tally.values, counts), blur)
+    step, evenness = jax.vmap(_rounding)(Tally(tally.values, counts), blur)
+    regular = evenness >= _EVEN
     if jacobian is None:
         return Rounding(step, regular)
     jacobian = stop_gradient(jacobian)
-    given, even = jax.vmap(_rounding)(Tally(jacobian.straighten(tally.values), counts), 0 * blur)
+    given, own_evenness = jax.vmap(_rounding)(Tally(jacobian.straighten(tally.values), counts), 0 * blur)
     slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
     level = jnp.full(1, 1 - _COARSEST, sd.dtype)
     steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
     typical = jnp.logaddexp(0, jnp.log(given) + steep)  # The gap to the next value.
-    # A series of doublings is even on the working scale, and its step there is the coarser.
-    even &= jacobian.is_curved & ~(regular & (step > typical))
+    # A series of doublings is the more even on the working scale.
+    even = jacobian.is_curved & (own_evenness >= jnp.maximum(evenness, _EVEN))
     return Rounding(jnp.where(even, typical, step), regular | even, jnp.where(even, given, 0))
 
 
@@ -93,6 +96,7 @@ def _larger_neighbour(counts: Array) -> Array:
 
 
 def _rounding(tally: Tally, blur: Array) -> tuple[Array, Array]:
+    """A column's step, and the share of its gaps that are one step."""
     values = tally.values
     starts = jnp.where(jnp.diff(values, prepend=-jnp.inf) > blur, values, -jnp.inf)
     run = jnp.where(values < jnp.inf, values - jax.lax.cummax(starts), 0).max()
@@ -112,5 +116,4 @@ def _rounding(tally: Tally, blur: Array) -> tuple[Array, Array]:
     alike = jnp.abs(gaps - quartile) <= _SAME_STEP * quartile
     tied = (typical > _TIED) & (number > 0)
     step = jnp.where(alike, gaps, 0).sum() / alike.sum(dtype=gaps.dtype)
-    # Off a lattice, about one gap in twenty is so near the quartile.
-    return jnp.where(tied, step, 0), tied & (4 * alike.sum() >= number)
+    return jnp.where(tied, step, 0), jnp.where(tied, alike.sum() / number, 0)
