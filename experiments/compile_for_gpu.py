@@ -94,13 +94,12 @@ def batches() -> Iterator[Row]:
 
 
 def tiles() -> Iterator[Row]:
-    n = 30_000
     sums = {
         "pdf": lambda y, x, H: jaxkde.pdf(y, x, H).sum(),
         "logpdf": lambda y, x, H: jaxkde.logpdf(y, x, H).sum(),
         "lscv": lambda y, x, H: jaxkde.lscv(x, H),
     }
-    for d in 2, 8:
+    for n, d in (12_000, 2), (30_000, 8):  # XLA decides by the size of a tile, too.
         for name, function in sums.items():
             shapes = (n, d), (n, d), (d, d)
             value, slope = build(function, *shapes), build(jax.grad(function, (0, 1, 2)), *shapes)

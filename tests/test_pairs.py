@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 
 import jaxkde
 from jaxkde._kernels import read_kernel
-from jaxkde._pairs import schedule, skipping
+from jaxkde._pairs import schedule, skipping, tiles
 from jaxkde._pairs.cross import radial_sum
 from jaxkde._pairs.gaussian import gaussian_sum, log_gaussian_sum
 from jaxkde._pairs.points import Points
@@ -189,3 +189,13 @@ def test_other_transforms(rng):
     assert_allclose(sharded(y), score(y), atol=1e-4)
     with jax.disable_jit():
         assert_allclose(f(x), value, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n", [7, 48])
+def test_a_gpus_column_sums_are_the_product(n, rng):
+    w, tile = rng.random(n), rng.random((n, 5))
+    value, (slope,) = (
+        jax.jit(tiles.in_strips)(w, tile),
+        jax.grad(lambda w: tiles.in_strips(w, tile).sum(), (0,))(w),
+    )
+    assert_allclose(np.r_[value, slope], np.r_[w @ tile, tile.sum(1)], rtol=1e-5)

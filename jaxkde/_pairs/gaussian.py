@@ -153,9 +153,9 @@ def _tile_sum_jvp(
 
     def along(x: Array, dx: Array, y: Array, dy: Array) -> Array:
         pull = terms * tiles.difference(x, y)
-        return dot(strength, pull) * dy - tiles.contract(strength * dx, pull)
+        return tiles.contract(strength, pull) * dy - tiles.contract(strength * dx, pull)
 
-    value = dot(rows.unit, terms)
+    value = tiles.contract(rows.unit, terms)
     change = tiles.each_coordinate(along, x, d_rows.at.x, y, d_targets.at.x).sum(0)
     if d_rows.precision is not None:
         spread = terms * tiles.squared_distance(x, y) / 2

@@ -26,7 +26,15 @@ def parts(tree: Any, most: int) -> list[Any]:
 
 def contract(a: Array, b: Array) -> Array:
     """`dot` for a tile. A CPU is exact without the pin, and in JAX 0.12 the pin slows it 5×."""
-    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=dot)
+    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=in_strips)
+
+
+def in_strips(a: Array, b: Array) -> Array:
+    """`dot` for a GPU, where XLA fuses a tile into its column sums only if they fill the device."""
+    if a.ndim > 1:
+        return dot(a, b)
+    strips = (a[:, None] * b).reshape(math.gcd(len(a), 16), -1, b.shape[1]).sum(1)
+    return jax.lax.optimization_barrier(strips).sum(0)  # Or it would merge the two sums again.
 
 
 def difference(a: Array, b: Array) -> Array:

@@ -80,7 +80,9 @@ def find_rounding(
     if jacobian is None:
         return Rounding(step, regular)
     jacobian = stop_gradient(jacobian)
-    given, own_evenness = jax.vmap(_rounding)(Tally(jacobian.straighten(tally.values), counts), 0 * blur)
+    given, own_evenness = jax.vmap(_rounding)(
+        Tally(jacobian.straighten(tally.values), counts), 0 * blur
+    )
     slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
     level = jnp.full(1, 1 - _COARSEST, sd.dtype)
     steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
