@@ -227,3 +227,12 @@ def test_the_floor_is_reported(rng):
     assert (result.status, result.reason) == (Status.CONVERGED, Reason.AT_FLOOR)
     assert_allclose(result.bandwidth, 0.5, rtol=0.01)
     assert "rounded: column 0 to 1;" in repr(result)
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_chance_heaps_among_prices_in_cents_set_no_floor(transform, rng):
+    for prices in rng.lognormal(2, 1, (8, 60_000)):
+        cents, exact = (select_bandwidth(x, transform=transform) for x in (prices.round(2), prices))
+        assert_same_bandwidth(cents.bandwidth, exact.bandwidth, 0.1)

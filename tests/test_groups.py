@@ -78,6 +78,24 @@ def test_copies_across_groups_still_count_once(rng):
     assert_same_bandwidth(blocks.bandwidth, 0.4**2 * np.eye(2), 0.4)
 
 
+def test_labels_of_any_kind_and_a_single_group(rng):
+    x, pairs = rng.normal(size=4), pd.MultiIndex.from_arrays([list("aabb"), [1, 1, 1, 2]])
+    assert_allclose(loo_logpdf(x, 1.0, groups=pairs), loo_logpdf(x, 1.0, groups=[7, 7, 0, 1]))
+    with pytest.raises(ValueError, match="needs two"):
+        loo_logpdf(x, 1.0, groups=np.zeros(4))
+
+
+@pytest.mark.slow
+def test_copies_in_other_groups_do_not_vouch_for_a_region(rng):
+    data = np.tile(rng.normal(size=(100, 4)), (5, 1))
+    plain, singles, blocks = (
+        fit(data, 0.55, groups=g).hdr_levels(0.9, log=True)
+        for g in (None, np.arange(500), np.arange(500) // 10)
+    )
+    assert_allclose(singles, plain, rtol=1e-5)
+    assert_allclose(blocks, plain, atol=0.3)
+
+
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_a_long_chain_goes_by_a_subset(rng):
@@ -125,8 +143,11 @@ def test_traced_groups_and_the_gradient(rng, x64):
     ("options", "message"),
     [
         ({"groups": [1, 2]}, r"shape \(3,\)"),
-        ({"groups": [1, 1, 1]}, "needs two"),
-        ({"groups": [1, 1, 2], "weights": [1, 1, 0]}, "needs two"),
+        ({"groups": [1, 1, 1]}, "holds 100% of the weight"),
+        ({"groups": [1, 1, 2], "weights": [4, 5, 1]}, "holds 90% of the weight"),
+        ({"groups": ["a", np.nan, "b"]}, "no label for 1"),
+        ({"groups": pd.to_datetime([0, None, 1], utc=True)}, "no label for 1"),
+        ({"groups": np.ma.masked_equal([1, 2, 3], 2)}, "masked"),
         ({"groups": [1, np.nan, 2]}, "no label for 1"),
         ({"groups": ["a", None, "b"]}, "no label for 1"),
         ({"groups": pd.Series([1, 2, 3], index=[2, 1, 0])}, "index of groups"),

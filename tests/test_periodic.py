@@ -180,6 +180,10 @@ def test_bad_requests(options, message):
 
 
 def test_what_a_period_cannot_do():
+    with pytest.raises(ValueError, match="ambiguous"):
+        fit(np.eye(2), 1.0, periodic=((0, 24), (1, 366)))
+    with pytest.raises(ValueError, match="constant"):
+        fit([0, 24, 48], periodic=DAY)
     with pytest.raises(TypeError, match="not traced"):
         jax.jit(lambda high: pdf(0.0, [1.0], 1.0, periodic=(0, high)))(24.0)
     with pytest.raises(ValueError, match="periodic columns"):

@@ -154,7 +154,21 @@ def test_a_bad_lane_stays_apart():
     data = np.array([[1.0, 2.0], [1.0, 0.0]])
     logs = jax.vmap(lambda x: logpdf(1.0, x, 1.0, transform="log"))(data)
     assert_array_equal(np.isnan(logs), [False, True])
-    assert np.isfinite(logpdf(1.0, data[1], 1.0, weights=[1, 0], transform="log"))
+    rows = jnp.array([1, 0, np.nan])
+    slope = jax.grad(lambda x: logpdf(np.e, x, 1.0, weights=[1, 0, 0], transform="log"))(rows)
+    assert_allclose(slope, [1, 0, 0], rtol=1e-5)
+
+
+def test_float32_invents_no_rounding_on_the_way_back(rng):
+    z = rng.normal(size=100)
+    h = select_bandwidth(z).bandwidth
+    for data, options, unit in [
+        (1.7e9 + 1000 * z, {"transform": "log"}, 1000 / 1.7e9),
+        (special.expit(15 + z), {"transform": "logit", "bounds": (0, 1)}, 1),
+    ]:
+        result = select_bandwidth(data, **options)
+        assert result.ties.step == 0
+        assert_allclose(result.bandwidth, unit * h, rtol=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Circle(Axis):
     name = "periodic"
 
     def wrap(self, xp: Any, x: Numeric) -> Numeric:
-        outside = xp.isfinite(x) & ((x < self.low) | (x > self.high))
+        outside = xp.isfinite(x) & ((x < self.low) | (x >= self.high))
         return xp.where(outside, self.low + (_wide(x) - self.low) % (self.high - self.low), x)
 
 
@@ -152,5 +152,5 @@ def _wide(x: Numeric) -> Numeric:
 
 
 def _log(xp: Any, x: Numeric) -> Numeric:
-    """−inf, with no slope, where x ≤ 0."""
-    return xp.where(x <= 0, -math.inf, xp.log(xp.where(x <= 0, 1, x)))
+    """−inf where x ≤ 0. Neither that nor an absent row's NaN spoils a gradient."""
+    return xp.where(x > 0, xp.log(xp.where(x > 0, x, 1)), xp.where(x <= 0, -math.inf, x))

@@ -14,6 +14,7 @@ from jax.lax import stop_gradient
 from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_mass_of_others
 from jaxkde._engines.interface import Rows
+from jaxkde._inputs.groups import weight_of_group
 from jaxkde._inputs.sample import clean
 from jaxkde._inputs.weights import mass_of_others
 from jaxkde._numerics.factors import log_det, sections, to_factor
@@ -34,6 +35,7 @@ class Groups(NamedTuple):
 
     labels: Array
     weight: Array  # Of its group, itself included.
+    own: Array  # The part of that which is itself, or shares the user's `groups` with it.
     recurs: Array  # Whether it is on an atom. Then it is a group by itself.
     log_cell: Array  # The log volume that rounding gathers onto one value; −inf if there is none.
 
@@ -44,7 +46,7 @@ def find_groups(model: Model) -> Groups | None:
     if not is_traced(tied):
         return _groups(model) if tied else None
     w = clean(model.sample, dtype=model.bandwidth.dtype)[1]
-    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w < 0, jnp.full_like(w, -jnp.inf))
+    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w, w < 0, jnp.full_like(w, -jnp.inf))
     return cond_any(tied, lambda: _groups(model), single)
 
 
@@ -61,12 +63,14 @@ def log_held_out(
 
     `log_others` is the log of the sum of wⱼ K_H over the rows in other groups.
     """
-    w, others = cleaned.w[chosen], mass_of_others(cleaned.w)[chosen]
+    w, sample = cleaned.w[chosen], model.sample
     if groups is None:
         return log_others - log_mass_of_others(model, cleaned)[chosen], jnp.zeros_like(w)
-    counts, height = model.sample.counts, log_own_height(model, cleaned)
-    weight = groups.weight[chosen]
-    equals = weight - (w if counts is None else w / jnp.maximum(counts[chosen], 1))
+    others = mass_of_others(cleaned.w, weight_of_group(cleaned.w, sample.groups))[chosen]
+    weight, own, height = groups.weight[chosen], groups.own[chosen], log_own_height(model, cleaned)
+    equals = weight - own
+    if sample.counts is not None and sample.groups is None:
+        equals = weight - w / jnp.maximum(sample.counts[chosen], 1)
     # A rounded value gathers a cell's mass, and so gives this share of the density at it.
     share = jnp.exp(jnp.minimum(height + groups.log_cell[chosen], 0))
     all_count = groups.recurs[chosen] | (share >= 1)
@@ -75,7 +79,7 @@ def log_held_out(
     twins = jnp.where(all_count, equals, jnp.minimum(equals, explained))
     some = twins > jnp.finfo(w.dtype).eps * w
     with_twins = jnp.logaddexp(log_others, height + jnp.log(jnp.where(some, twins, 1)))
-    logs = jnp.where(some, with_twins, log_others) - jnp.log(others - (weight - w) + twins)
+    logs = jnp.where(some, with_twins, log_others) - jnp.log(others - (weight - own) + twins)
     return logs, equals - twins
 
 
@@ -116,15 +120,23 @@ def _groups(model: Model) -> Groups:
         slopes = model.jacobian.log_slopes(jnp, x)
         log_cells = stop_gradient(jnp.where(given > 0, jnp.log(given) + slopes, log_cells))
 
-    labels, order = jax.lax.sort_key_val(label_rows(x), jnp.arange(len(w), dtype=jnp.int32))
-    number = jnp.cumsum(jnp.diff(labels, prepend=labels[:1]) != 0, dtype=jnp.int32)
-    number = jnp.zeros_like(number).at[order].set(number)
-    weight = jnp.zeros_like(w).at[number].add(w)[number]
+    number, weight = _equal_in(w, label_rows(x))
+    own = w if model.sample.groups is None else _equal_in(w, number, model.sample.groups)[1]
     # A value that holds most of the weight is an atom, however few other values there are.
     recurs = on_atoms(x, atoms).any(0) | (weight > 0.5)
     return Groups(
         jnp.where(recurs, -1 - jnp.arange(len(w), dtype=jnp.int32), number),
         jnp.where(recurs, w, weight),
+        jnp.where(recurs, w, own),
         recurs,
         jnp.broadcast_to(log_cells.sum(0), w.shape),
     )
+
+
+def _equal_in(w: Array, *keys: Array) -> tuple[Array, Array]:
+    """A number for each set of rows that agree in all of the keys; and the weight of each row's."""
+    *ordered, order = jax.lax.sort((*keys, jnp.arange(len(w), dtype=jnp.int32)), num_keys=len(keys))
+    stacked = jnp.stack(ordered)
+    number = jnp.cumsum((jnp.diff(stacked, prepend=stacked[:, :1]) != 0).any(0), dtype=jnp.int32)
+    number = jnp.zeros_like(number).at[order].set(number)
+    return number, jnp.zeros_like(w).at[number].add(w)[number]

@@ -33,7 +33,7 @@ def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
     n = len(model.sample.rows)
     exact = n <= _MOST_ROWS or model.d > MOST_DIMENSIONS or model.sample.groups is not None
     model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
-    groups = find_groups(model) if model.sample.groups is None else None
+    groups = find_groups(model)
 
     def levels(probs: Array) -> Array:
         if exact:
@@ -119,7 +119,9 @@ def _at_rows(
     if groups is None:
         return log_without_own(model, cleaned, chosen), jnp.zeros_like(cleaned.w[chosen])
     x, labels = cleaned.x[:, chosen], groups.labels
-    others = log_from_others(x, (labels[chosen], labels), model, cleaned)
+    if model.sample.groups is not None:
+        labels = jnp.stack([labels, model.sample.groups])
+    others = log_from_others(x, (labels[..., chosen], labels), model, cleaned)
     logs, copies = log_held_out(others, chosen, groups, model, cleaned)
     return logs + model.log_slope(x), copies
 

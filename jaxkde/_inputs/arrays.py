@@ -167,11 +167,7 @@ def _memory() -> float:
 
 def is_missing(item: object) -> bool:
     """For an entry of an array of objects."""
-    return (
-        item is None
-        or type(item).__name__ == "NAType"
-        or (isinstance(item, float) and math.isnan(item))
-    )
+    return item is None or type(item).__name__ == "NAType"
 
 
 def _real(item: object, name: str) -> float | np.longdouble:

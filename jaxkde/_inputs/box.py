@@ -68,7 +68,7 @@ def read_box(box: BoxLike, name: str, frame: Frame, holds: Callable[[Box], bool]
     if len(possible) > 1 and (is_traced(box) or not np.array_equal(*(r.sides for r in possible))):
         raise ValueError(
             f"{name} is ambiguous: it could be [low, high], or a pair for each column. Pass a "
-            "tuple (low, high), or a dict such as {0: (low, high), 1: (low, high)}."
+            "dict such as {0: (low, high), 1: (low, high)}; or for bounds and limits, a tuple."
         )
     return possible[0]
 

@@ -34,6 +34,8 @@ def read_columns(
             for column, ends in zip(data.T, box.sides.T.tolist(), strict=True)
         )
 
+    # Rows are wrapped into any period, so they could not show that a tuple of pairs was misread.
+    periodic = list(periodic) if isinstance(periodic, tuple) else periodic
     periods = _read_sides(periodic, "periodic", frame, lambda _: True)
     sides = _read_sides(bounds, "bounds", frame, holds)
     if data.dtype == np.float32:  # As in `read_bounds`.

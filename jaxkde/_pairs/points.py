@@ -14,7 +14,7 @@ class Points(NamedTuple):
 
     x: Array  # (d, n)
     foldings: tuple[Folding, ...] = ()  # From `Bounds.locate`, for a Gaussian of one scale.
-    label: Array | None = None  # A point leaves out the rows that have its label.
+    label: Array | None = None  # (n,) or (2, n). A point leaves out the rows that have its label.
     log_factor: Array | None = None  # A row's weight is multiplied by e to this. It is a constant.
     scale: Array | None = None  # A row's kernel is this many times as wide, and keeps its mass.
 
@@ -41,8 +41,11 @@ def precision(rows: Points) -> Array | None:
 
 
 def without_own(terms: Array, a: Array | None, b: Array | None, nothing: float) -> Array:
-    """A tile, with `nothing` where the labels `a` and `b` are equal."""
-    return terms if a is None or b is None else jnp.where(a[:, None] == b[None], nothing, terms)
+    """A tile, with `nothing` where the labels `a` and `b` are equal: of two kinds, in either."""
+    if a is None or b is None:
+        return terms
+    same = a[..., :, None] == b[..., None, :]
+    return jnp.where(same.any(0) if a.ndim > 1 else same, nothing, terms)
 
 
 def _scale(scale: Array) -> Array:

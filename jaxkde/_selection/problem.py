@@ -11,7 +11,8 @@ from jax.lax import stop_gradient
 
 from jaxkde._engines.interface import Engine, Rows
 from jaxkde._engines.subset import measure_importance
-from jaxkde._inputs.sample import clean, is_sound, spans_groups
+from jaxkde._inputs.groups import is_balanced
+from jaxkde._inputs.sample import clean, is_sound
 from jaxkde._numerics.factors import deviations, is_valid
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.tracing import constant, poison
@@ -106,7 +107,7 @@ def _describe(
         rest = Rows.of(x, stop_gradient(kept), None, counts)
         left_out = stop_gradient(kept).sum() ** 2 > _ROWS_PER_COLUMN * structure.d * rest.own
         if sample.groups is not None:
-            left_out &= spans_groups(jnp, sample.groups, kept > 0)
+            left_out &= is_balanced(kept, sample.groups)
         kept = jnp.where(left_out, kept, w)
         rows = Rows.of(x, kept / kept.sum(), bounds, counts)._replace(groups=sample.groups)
 
@@ -117,6 +118,7 @@ def _describe(
     least = max(_RESOLVED * eps, _FINEST) * sd
     root, spread = _within_structure(root, step / 2, floor, plan)
     ok = spread & (1 / given.own >= LEAST_SIZE)
+    ok &= sample.groups is None or is_balanced(w, sample.groups)
 
     lattice = jnp.where(regular, step, 0)
     largest = atoms[:, :1] if given.bounds is None else given.bounds.wrap(atoms[:, :1])

@@ -14,8 +14,9 @@ from jaxkde._inputs.bandwidth import read_bandwidth
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.groups import check_balance
 from jaxkde._inputs.precision import check_clusters, check_precision
-from jaxkde._inputs.sample import Sample, check_two_rows, read_sample
+from jaxkde._inputs.sample import Sample, read_sample
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._numerics import devices
 from jaxkde._numerics.tracing import Numeric, is_staged, is_traced
@@ -127,7 +128,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
     shape = Structure(structure, d, sample.bounded)
     check_shape(sample, shape, floored=floor is not None)
     if sample.groups is not None:
-        check_two_rows(sample, "a search")
+        check_balance(sample.groups, sample.weights)
     check_fits((_MATRICES_HELD, d, d), f"a search in {d:,} columns", "give a bandwidth")
     if init is not None:
         init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)

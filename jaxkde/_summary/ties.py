@@ -79,16 +79,18 @@ def find_rounding(
     regular = evenness >= _EVEN
     if jacobian is None:
         return Rounding(step, regular)
-    jacobian = stop_gradient(jacobian)
-    given, own_evenness = jax.vmap(_rounding)(
-        Tally(jacobian.straighten(tally.values), counts), 0 * blur
-    )
+    jacobian, eps = stop_gradient(jacobian), float(jnp.finfo(sd.dtype).eps)
+    straight = jacobian.straighten(tally.values)
+    given, own_evenness = jax.vmap(_rounding)(Tally(straight, counts), 0 * blur)
     slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
     level = jnp.full(1, 1 - _COARSEST, sd.dtype)
     steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
     typical = jnp.logaddexp(0, jnp.log(given) + steep)  # The gap to the next value.
     # A series of doublings is the more even on the working scale.
     even = jacobian.is_curved & (own_evenness >= jnp.maximum(evenness, _EVEN))
+    # The way back has rounding of its own, which must not pass for the user's.
+    size = jnp.where(counts > 1, shares * jnp.abs(straight), 0).sum(1)
+    even &= (step > 0) & (given > 16 * eps * size * (1 + jnp.abs(jacobian.origin)))
     return Rounding(jnp.where(even, typical, step), regular | even, jnp.where(even, given, 0))
 
 
@@ -110,7 +112,9 @@ def _rounding(tally: Tally, blur: Array) -> tuple[Array, Array]:
     common = (counts > 0) & (counts >= jnp.minimum(typical / 2, runner_up))
     beside = _larger_neighbour(counts)
     heaps = (counts > _HEAP * beside) & (counts - beside > _HEAP_ERRORS * jnp.sqrt(counts))
-    common = jnp.where(heaps.sum() >= _FEWEST_HEAPS, heaps, common)
+    # Among thousands of values some pass by chance, but with too few pairs to matter.
+    weighty = (jnp.where(heaps, counts - beside, 0) ** 2).sum() > counts.sum() / 2
+    common = jnp.where((heaps.sum() >= _FEWEST_HEAPS) & weighty, heaps, common)
     gaps = values[1:] - jax.lax.cummax(jnp.where(common, values, -jnp.inf))[:-1]
     gaps = jnp.where(common[1:], gaps, jnp.inf)
     number = (gaps < jnp.inf).sum()
