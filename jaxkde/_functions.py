@@ -18,6 +18,7 @@ def pdf(
     bandwidth: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
     periodic: BoxLike = None,
@@ -34,6 +35,7 @@ def pdf(
         data: Shape (n,) or (n, d), a row per observation.
         bandwidth: The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance H.
         weights: Non-negative, shape (n,), at any scale. A row of weight 0 is absent.
+        scales: Positive, shape (n,). Row i then has the kernel scales[i]² H, and keeps its mass.
         kernel: "gaussian", "epanechnikov", "biweight", "triweight", "uniform", or a `Kernel`.
         bounds: (low, high), each a scalar or (d,); or a dict of (low, high) by column name or
             position. None or ±inf is an open side. The density is 0 outside, and the mass that
@@ -49,7 +51,7 @@ def pdf(
     0.242
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
-    kde = fit(data, bandwidth, weights=weights, kernel=kernel, **columns)
+    kde = fit(data, bandwidth, weights=weights, scales=scales, kernel=kernel, **columns)
     return kde.pdf(points, method=method)
 
 
@@ -59,6 +61,7 @@ def logpdf(
     bandwidth: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
     periodic: BoxLike = None,
@@ -70,7 +73,9 @@ def logpdf(
     -4902.11
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
-    return fit(data, bandwidth, weights=weights, kernel=kernel, **columns).logpdf(points)
+    return fit(data, bandwidth, weights=weights, scales=scales, kernel=kernel, **columns).logpdf(
+        points
+    )
 
 
 def cdf(
@@ -79,6 +84,7 @@ def cdf(
     bandwidth: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
     periodic: BoxLike = None,
@@ -90,7 +96,9 @@ def cdf(
     0.8413
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
-    return fit(data, bandwidth, weights=weights, kernel=kernel, **columns).cdf(points)
+    return fit(data, bandwidth, weights=weights, scales=scales, kernel=kernel, **columns).cdf(
+        points
+    )
 
 
 def loo_logpdf(
@@ -98,6 +106,7 @@ def loo_logpdf(
     bandwidth: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
     periodic: BoxLike = None,
@@ -113,7 +122,9 @@ def loo_logpdf(
     [-2.919, -2.919]
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
-    model = fit(data, bandwidth, weights=weights, kernel=kernel, groups=groups, **columns)._model
+    model = fit(
+        data, bandwidth, weights=weights, scales=scales, kernel=kernel, groups=groups, **columns
+    )._model
     check_two_rows(model.sample, "loo_logpdf")
     n = len(model.sample.rows)
     return trim(leave_one_out(model.padded(2 * n)), (n,))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxkde._band import Band
@@ -67,12 +68,21 @@ class KDE:
         """The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance."""
         return self._model.bandwidth
 
+    @property
+    def scales(self) -> Array:
+        """(n,): row i has the kernel scales[i]² H. They are ones unless they were given."""
+        sample = self._model.sample
+        ones = np.ones(sample.rows.shape[:-1], self.bandwidth.dtype)
+        return to_device(ones) if sample.scales is None else sample.scales
+
     def pdf(self, points: ArrayLike, *, method: str = "exact") -> Array:
         """The density at `points`. See `jaxkde.pdf`."""
         check_choice("method", method, ("exact", "fft"))
         y = read_points(points, self._frame)
         if method == "fft":
             check_fft(self._model.d)
+            if self._model.sample.scales is not None:
+                raise ValueError("method='fft' needs one width for all rows; leave out method.")
         if method == "exact" or len(self._model.sample.rows) * math.prod(y.shape[:-1]) <= FEW_PAIRS:
             return self._at(functools.partial(density, log=False), y)
         model = self._model.padded(FAST_COST, y)
@@ -202,6 +212,7 @@ class KDE:
         elif model.sample.weights is not None:
             notes += ["weighted"]
         bounds = model.sample.bounds
+        notes += ["a scale for each row"] * (model.sample.scales is not None)
         notes += ["in groups"] * (model.sample.groups is not None)
         notes += ["bounded"] * bool(bounds and bounds.reflected)
         if batch:
@@ -247,7 +258,9 @@ class KDE:
 
     def _in_data_units(self, values: Array) -> Array:
         d = self._model.d
-        return self._frame.absolute(values, lambda: deviations(to_factor(self.bandwidth, d)))
+        return self._frame.absolute(
+            values, lambda: deviations(to_factor(self.bandwidth, d)) * self._model.scale_range[0]
+        )
 
 
 def fit(
@@ -256,6 +269,7 @@ def fit(
     *,
     weights: ArrayLike | None = None,
     counts: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     kernel: str | Kernel = "gaussian",
     bounds: BoxLike = None,
     periodic: BoxLike = None,
@@ -271,7 +285,7 @@ def fit(
         bandwidth: A bandwidth as for `pdf`, or a criterion to select one by.
         weights: Non-negative sampling weights, shape (n,). A row of weight 0 is absent.
         counts: Whole numbers, shape (n,). The result is that of repeating each row so often.
-        kernel: As for `pdf`.
+        scales, kernel: As for `pdf`. With scales, give the bandwidth.
         bounds, periodic, transform: As for `pdf`.
         groups: A label for each row, shape (n,), such as its block of a chain or a track. Rows of
             one group never predict each other, in the search, `hdr_levels` or `band`.
@@ -286,11 +300,22 @@ def fit(
         raise TypeError(f"fit has no keyword {unknown}; it passes on {', '.join(Options._fields)}.")
     kernel = read_kernel(kernel)
     sample, frame = read_sample(
-        data, weights, bounds, counts, groups=groups, periodic=periodic, transform=transform
+        data,
+        weights,
+        bounds,
+        counts,
+        groups=groups,
+        scales=scales,
+        periodic=periodic,
+        transform=transform,
     )
     if isinstance(bandwidth, str) or callable(bandwidth):
         if bandwidth != "auto" and options.get("criterion", bandwidth) != bandwidth:
             raise TypeError("name the criterion once, as bandwidth or as criterion.")
+        if scales is not None:
+            raise ValueError(
+                "scales multiply a given bandwidth; pass one, such as fit(data).bandwidth."
+            )
         selection = select(sample, frame, kernel, Options(**{"criterion": bandwidth, **options}))
         model = Model(sample, selection.bandwidth, kernel, separable=True, jacobian=frame.jacobian)
     elif options:

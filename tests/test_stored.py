@@ -99,10 +99,10 @@ def test_strays_and_faint_weights_are_stored():
         kde.pdf(1e9 + 1)
 
 
-def test_the_fourth_format_keeps_groups_periods_and_transforms():
+def test_the_fourth_format_keeps_groups_scales_periods_and_transforms():
     x = np.c_[FRAME[:40], np.linspace(0.1, 0.9, 40)]
     columns = {"periodic": {0: (0, 5)}, "transform": {1: "log", 2: "logit"}, "bounds": {2: (0, 1)}}
-    again = jaxkde.fit(x, [1, 0.3, 1], groups=np.arange(40) // 4, **columns)
+    again = jaxkde.fit(x, [1, 0.3, 1], groups=np.arange(40) // 4, scales=1 + x[:, 2], **columns)
     for kde, grid in stored("kde-format-4.pickle"), pickle.loads(pickle.dumps((again, None))):
         assert repr(kde) == repr(again)
         assert_allclose(kde.pdf(x), again.pdf(x), rtol=1e-5)

@@ -27,13 +27,15 @@ _REPLICATES = 1024
 
 @compiled()
 def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Band:
-    x, w, _, factor, ok = model.cleaned(points)
+    x, w, _, factor, ok = cleaned = model.cleaned(points)
     if points.size == 0:
         return Band(*[jnp.zeros(points.shape[:-1], w.dtype)] * 3)
     y, centre = points.reshape(-1, model.d).T * poison(ok, w.dtype), common_offset(x, w)
     usable = jnp.isfinite(y).all(0) | ~ok
     u, v = (locate(z, centre, factor, None)[0] for z in (x, jnp.where(usable[None], y, centre)))
 
+    if (scales := model.cleaned_scales(cleaned)) is not None:
+        u = jnp.concatenate([u, 1 / scales[None]])
     debiased = functools.partial(_debiased, model.d)
     estimate = weighted_sum(debiased, Points(v), Points(u), w)
     # The signs of c observations add up to about √c of one.
@@ -65,9 +67,13 @@ def confidence_band(key: Array, points: Array, alpha: Array, model: Model) -> Ba
 
 
 def _debiased(d: int, a: Array, b: Array) -> Array:
-    """The kernel of f̂ − ½ tr(H ∇²f̂), whose bias is of a smaller order than its noise."""
-    r2 = jnp.minimum(tiles.squared_distance(a, b), 1e4)
-    return jnp.exp(-r2 / 2) * (1 + (d - r2) / 2)
+    """The kernel of f̂ − ½ tr(H ∇²f̂), whose bias is of a smaller order than its noise.
+
+    After its d coordinates, `a` may have one over each row's scale.
+    """
+    sharpness = a[d][:, None] if len(a) > d else 1
+    r2 = jnp.minimum(sharpness**2 * tiles.squared_distance(a[:d], b), 1e4)
+    return sharpness**d * jnp.exp(-r2 / 2) * (1 + (d - r2) / 2)
 
 
 def _signs(key: Array, number: Array, dtype: jnp.dtype) -> Array:

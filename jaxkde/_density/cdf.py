@@ -74,6 +74,9 @@ def _support(model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
     reach = jnp.inf if model.kernel == GAUSSIAN else model.reach(cleaned.factor)
     least, most = extent(cleaned.x, cleaned.w)
     low, high = least - reach, most + reach
+    if model.kernel != GAUSSIAN and (scales := model.cleaned_scales(cleaned)) is not None:
+        own = (reach * scales / scales.max())[None]
+        low, high = extent(cleaned.x - own, cleaned.w)[0], extent(cleaned.x + own, cleaned.w)[1]
     if cleaned.bounds is not None:
         low, high = cleaned.bounds.clip(jnp.stack([low, high]))
     return low[0], high[0]
@@ -89,17 +92,25 @@ def _mass(y: Array, upper: Array, model: Model, cleaned: Cleaned) -> Array:
         far = jnp.abs(x - centre) > FAR * h
         return jnp.where(far, jnp.sign(x) * FAR, divide(jnp.where(far, 0, x - centre), h))
 
-    rows = Points(standard(x[0])[None])
+    scales = model.cleaned_scales(cleaned)
+    rows = Points(
+        standard(x[0])[None] if scales is None else jnp.stack([standard(x[0]), 1 / scales])
+    )
+
+    def gap(a: Array, b: Array) -> Array:
+        """From each row to each point, in the row's own deviations."""
+        return -tiles.difference(a[0], b) * (1 if scales is None else a[1][:, None])
+
     if bounds is None:
 
         def beyond(a: Array, b: Array) -> Array:
-            return tail(-tiles.difference(a[0], b[0]) * b[1][None])
+            return tail(gap(a, b[0]) * b[1][None])
 
         return weighted_sum(beyond, Points(jnp.stack([standard(y), side])), rows, w)
 
     def between(a: Array, b: Array) -> Array:
         # Measured in whichever tail holds the interval, where nothing cancels.
-        near, far = -tiles.difference(a[0], b[0]), -tiles.difference(a[0], b[1])
+        near, far = gap(a, b[0]), gap(a, b[1])
         flip = jnp.where(near + far < 0, -1, 1)
         return flip * (tail(flip * near) - tail(flip * far)) * b[2][None]
 

@@ -14,7 +14,7 @@ from jaxkde._numerics.programs import compiled
 @compiled("count")
 def draw(key: Array, model: Model, *, count: int) -> Array:
     """Draws of shape (count, d), relative to the origin. Asking for more only adds to them."""
-    x, w, bounds, factor, _ = model.cleaned()
+    x, w, bounds, factor, _ = cleaned = model.cleaned()
     row_key, noise_key = jax.random.split(key)
     if model.sample.weights is None:
         row = jax.random.randint(row_key, (count,), 0, model.sample.count)
@@ -22,5 +22,7 @@ def draw(key: Array, model: Model, *, count: int) -> Array:
         level = 1 - jax.random.uniform(row_key, (count,), w.dtype)
         row = jnp.searchsorted(cumulative(jax.lax.stop_gradient(w)), level)
     noise = model.kernel.draw(noise_key, (count,), model.d, w.dtype).T
+    if (scales := model.cleaned_scales(cleaned)) is not None:
+        noise *= scales[row][None]
     y = x[:, row] + (dot(factor, noise) if factor.ndim == 2 else factor[:, None] * noise)
     return (y if bounds is None else fold(y, bounds)).T

@@ -50,8 +50,14 @@ def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
     low = (jnp.maximum(lowest, lower - spare) - beyond)[:, None]
     high = (jnp.minimum(highest, upper + spare) + beyond)[:, None]
 
-    least, most = _extent_within(sample, low, high)
-    box, bounds = jnp.stack([least - margin, most + margin]), sample.bounds
+    if (scales := model.scales) is None:
+        least, most = _extent_within(sample, low, high)
+        box = jnp.stack([least - margin, most + margin])
+    else:
+        x, own, present = sample.rows.T, margin[:, None] * scales[None], sample.present
+        within = (x >= low) & (x <= high) & (present is None or present[None])
+        box = jnp.stack([extent(x - own, within)[0], extent(x + own, within)[1]])
+    bounds = sample.bounds
     if bounds is None:
         return box
     # A period is shown whole, if the nodes can then resolve the kernel.

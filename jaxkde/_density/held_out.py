@@ -68,6 +68,8 @@ def log_held_out(
         return log_others - log_mass_of_others(model, cleaned)[chosen], jnp.zeros_like(w)
     others = mass_of_others(cleaned.w, weight_of_group(cleaned.w, sample.groups))[chosen]
     weight, own, height = groups.weight[chosen], groups.own[chosen], log_own_height(model, cleaned)
+    if (scales := model.cleaned_scales(cleaned)) is not None:  # Equal rows are taken as alike.
+        height -= model.d * jnp.log(scales[chosen])
     equals = weight - own
     if sample.counts is not None and sample.groups is None:
         equals = weight - w / jnp.maximum(sample.counts[chosen], 1)

@@ -10,7 +10,6 @@ from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_
 from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_from_others, log_without_own
 from jaxkde._density.tabulate import task_for
-from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import inspect
 from jaxkde._inputs.padding import at_points
 from jaxkde._lattice import nodes
@@ -31,7 +30,7 @@ _LATTICE_COST, _QUANTILE_COST = 512, 32
 
 def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
     n = len(model.sample.rows)
-    exact = n <= _MOST_ROWS or model.d > MOST_DIMENSIONS or model.sample.groups is not None
+    exact = n <= _MOST_ROWS or not model.suits_a_lattice or model.sample.groups is not None
     model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
     groups = find_groups(model)
 

@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxkde._columns.axes import Jacobian
 from jaxkde._columns.bounds import Bounds, image_counts, too_many
+from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import ArrayLike
 from jaxkde._inputs.bandwidth import is_separable, read_bandwidth
 from jaxkde._inputs.frame import Frame
@@ -56,7 +57,27 @@ class Model:
     @property
     def needs_images(self) -> bool:
         """Whether bounds have to be met by a sum over mirror images."""
-        return self.sample.bounds is not None and not (self.kernel == GAUSSIAN and self.separable)
+        foldable = self.kernel == GAUSSIAN and self.separable and self.sample.scales is None
+        return self.sample.bounds is not None and not foldable
+
+    @property
+    def scales(self) -> Array | None:
+        """Each row's scale. An absent row takes the least, and so widens no range."""
+        scales, present = self.sample.scales, self.sample.present
+        if scales is None or present is None:
+            return scales
+        least = jnp.where(present, jax.lax.stop_gradient(scales), jnp.inf).min()
+        return jnp.where(present, scales, least)
+
+    @property
+    def scale_range(self) -> tuple[Array | float, Array | float]:
+        scales = self.scales
+        return (1.0, 1.0) if scales is None else (scales.min(), scales.max())
+
+    @property
+    def suits_a_lattice(self) -> bool:
+        """A convolution needs few columns, and one kernel for all rows."""
+        return self.d <= MOST_DIMENSIONS and self.sample.scales is None
 
     @property
     def pair_cost(self) -> float:
@@ -79,8 +100,12 @@ class Model:
         return Cleaned(*clean(self.sample, ok, dtype), factor, ok)
 
     def reach(self, factor: Array) -> Array:
-        """How far a kernel extends along each axis."""
-        return self.kernel.constants(self.d).reach * deviations(factor)
+        """How far the widest kernel extends along each axis."""
+        return self.kernel.constants(self.d).reach * deviations(factor) * self.scale_range[1]
+
+    def cleaned_scales(self, cleaned: Cleaned) -> Array | None:
+        scales = self.scales
+        return None if scales is None else scales * poison(cleaned.ok, cleaned.x.dtype)
 
     def log_slope(self, y: Array) -> Array | float:
         """What to add to a log density on the working scale, at the columns (d, m)."""
@@ -100,10 +125,10 @@ class Model:
             return
         with jax.ensure_compile_time_eval():
             refused = too_many(image_counts(bounds, self.reach(to_factor(self.bandwidth, self.d))))
-        if refused:
+        if not is_traced(refused) and refused:
             raise ValueError(
                 f"folding this kernel at the bounds takes over {MOST_TURNS:,} mirror images; "
-                "use the Gaussian kernel with a diagonal bandwidth, which needs none."
+                "use the Gaussian kernel with a diagonal bandwidth and no scales, which needs none."
             )
 
 

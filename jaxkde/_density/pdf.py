@@ -105,7 +105,9 @@ def _sum_at(
     x, w, bounds, factor, _ = cleaned
     centre, folded_at = common_offset(x, w), None if model.needs_images else bounds
     w, scale = scaled_weights(model, cleaned)
-    rows = Points(*locate(x, centre, factor, folded_at), theirs, scale)
+    rows = Points(
+        *locate(x, centre, factor, folded_at), theirs, scale, model.cleaned_scales(cleaned)
+    )
     log_height = model.kernel.constants(model.d).log_height - log_det(factor)
 
     def located(y: Array) -> Points:

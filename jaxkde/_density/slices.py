@@ -17,7 +17,6 @@ from jaxkde._inputs.arrays import ArrayLike, numeric, on_host, to_device
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.labels import check_columns, column_position, last_axis_labels
 from jaxkde._inputs.padding import trim
-from jaxkde._inputs.sample import Sample
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, as_matrix, covariance, whiten
 from jaxkde._numerics.linalg import cholesky, dot, log
@@ -42,7 +41,7 @@ def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]
 def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tuple[Model, Frame]:
     if model.kernel != GAUSSIAN:
         raise model.kernel.cannot("conditional")
-    if model.needs_images:
+    if model.sample.bounds is not None and not model.separable:
         raise ValueError(
             "conditional needs each bounded column to be uncorrelated with the rest in the "
             "bandwidth; pass a vector bandwidth, or let fit select one."
@@ -71,8 +70,10 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
         raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
     bounds = model.sample.bounds
     rows, weights, logs = (trim(array, (len(model.sample.rows),)) for array in per_row)
-    counts, groups, frame = model.sample.counts, model.sample.groups, frame.take(kept)
-    sample = Sample(rows, weights, bounds and bounds.take(kept), counts, logs, groups=groups)
+    frame, bounds = frame.take(kept), bounds and bounds.take(kept)
+    sample = dataclasses.replace(
+        model.sample, rows=rows, weights=weights, bounds=bounds, log_weights=logs, given=None
+    )
     return Model(sample, bandwidth, GAUSSIAN, model.separable, _jacobian(frame)), frame
 
 
@@ -91,13 +92,21 @@ def _condition(
     ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
     at = at * poison(ok, x.dtype)
     root = as_matrix(factor[order]) if factor.ndim == 1 else cholesky(covariance(factor[order]))
-    u, foldings = locate(x[order[:g]], at, root[:g, :g], box)
 
-    w, scale = scaled_weights(model, cleaned)
-    logs = log(jnp.where(w == 0, 1, w)) + (0 if scale is None else scale) - (u**2).sum(0) / 2
-    if foldings:
-        pair = foldings, locate(at, at, root[:g, :g], box)[1]
-        logs += (jnp.log(folding_ratio(*pair)) - folding_gap(*pair) / 2)[:, 0]
+    def log_kernel(x: Array, scale: Array | float) -> Array:
+        """At `at`, for rows that share a scale, but for a constant."""
+        (u, foldings), (_, own) = (locate(y, at, scale * root[:g, :g], box) for y in (x, at))
+        logs = -(u**2).sum(0) / 2 - g * jnp.log(scale)
+        if foldings:
+            logs += (jnp.log(folding_ratio(foldings, own)) - folding_gap(foldings, own) / 2)[:, 0]
+        return logs
+
+    if (scales := model.cleaned_scales(cleaned)) is None:
+        logs = log_kernel(x[order[:g]], 1.0)
+    else:
+        logs = jax.vmap(log_kernel, (1, 0))(x[order[:g], :, None], scales)[:, 0]
+    w, faintness = scaled_weights(model, cleaned)
+    logs += log(jnp.where(w == 0, 1, w)) + (0 if faintness is None else faintness)
     logs = jnp.where(w == 0, -jnp.inf, logs)
     logs -= jax.lax.stop_gradient(logs.max())
     weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))

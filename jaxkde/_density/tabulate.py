@@ -13,7 +13,6 @@ from jaxkde._density.extent import MARGIN, default_limits, default_size
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import density
-from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import cast, inspect, on_host, to_device
 from jaxkde._inputs.box import Box, BoxLike, read_box
 from jaxkde._inputs.frame import Frame
@@ -39,7 +38,7 @@ def make_grid(
     frame.check_columns(size, "size")
     shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, model, frame)
     n, count = len(model.sample.rows), np.array(shape, np.int32)
-    exact = model.d > MOST_DIMENSIONS or n * math.prod(shape) <= FEW_PAIRS
+    exact = not model.suits_a_lattice or n * math.prod(shape) <= FEW_PAIRS
     model = model.padded(math.prod(shape) if exact else FAST_COST, sides)
     node_cost = model.pair_cost * len(model.sample.rows) if exact else FAST_COST
     padded = standard_shape(shape, node_cost, (model, sides))
@@ -142,7 +141,7 @@ def _place(
     step = (box[1] - box[0]) / (count - 1).astype(box.dtype)
     resolved = (step > 4 * jnp.finfo(box.dtype).eps * jnp.abs(ends).max(0)).all()
     ok = resolved & model.is_ok()
-    spacing = jax.lax.stop_gradient(step / sections(factor))
+    spacing = jax.lax.stop_gradient(step / (sections(factor) * model.scale_range[0]))
     return box, ends * poison(ok, box.dtype), spacing, resolved, ok
 
 

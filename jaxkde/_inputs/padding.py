@@ -80,6 +80,7 @@ def pad_rows(sample: Sample, cost: float, others: Any = None) -> Sample:
         log_weights=grown(sample.log_weights, -np.inf),
         counts=grown(sample.counts, 0),
         groups=grown(sample.groups, 0),
+        scales=grown(sample.scales, 1),
         size=np.int32(n) if sample.weights is None else None,
     )
     if not is_traced(sample):

@@ -78,7 +78,8 @@ def _is_resolved(sample: Sample, bandwidth: Array, least_width: Array) -> Array:
     x, present = sample.rows.T, sample.present
     least, most = (end[:, None] for end in extent(x, present))
     width = sections(to_factor(bandwidth, len(x)))[:, None]
-    far = jnp.finfo(x.dtype).eps * jnp.abs(x - jnp.clip(0, least, most)) > _MOST_BLUR * width
+    own = width if sample.scales is None else width * sample.scales[None]
+    far = jnp.finfo(x.dtype).eps * jnp.abs(x - jnp.clip(0, least, most)) > _MOST_BLUR * own
     inner = (x > least) & (x < most) & (present is None or present[None])
     majority = jnp.where(inner, jnp.where(far, -1, 1), 0).sum(1) >= 0
     return (majority & (width[:, 0] >= least_width)).all()
@@ -104,17 +105,19 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
     x, given, dtype = sample.rows, sample.given, sample.rows.dtype
     eps, (width, sd) = float(np.finfo(dtype).eps), widths(bandwidth, x.shape[1])
     limit = _MOST_BLUR * width / eps
-    if max(np.fmax.reduce(x, None), -np.fmin.reduce(x, None)) <= limit.min():
+    scales = np.ones(1) if sample.scales is None else np.asarray(sample.scales, float)
+    if max(np.fmax.reduce(x, None), -np.fmin.reduce(x, None)) <= limit.min() * np.nanmin(scales):
         return None
-    w = np.ones(len(x), dtype)
+    w, scales = np.ones(len(x), dtype), np.broadcast_to(scales, len(x))
     if sample.weights is not None:
         w = np.asarray(sample.weights)
-        x, given, w = x[w > 0], given[w > 0], w[w > 0]
+        x, given, scales, w = (array[w > 0] for array in (x, given, scales, w))
     # Sums subtract the point of the bounding box nearest zero, but a cast has been made by then.
     anchor = np.array([np.clip(0, c.min(), c.max()) for c in x.T]) * (given.dtype == dtype)
-    rows = np.flatnonzero((np.abs(x - anchor) > limit).any(1))
+    rows = np.flatnonzero((np.abs(x - anchor) > limit * scales[:, None]).any(1))
     if len(rows) == 0:
         return None
+    width, sd = width * scales[rows].min(), sd * scales[rows].max()
 
     first, cell = _cells(x[rows], width)
     mass = np.bincount(cell, w[rows]) / w.sum(dtype=float)

@@ -9,13 +9,22 @@ import numpy as np
 from jax import Array
 
 from jaxkde._columns.bounds import Bounds
-from jaxkde._inputs.arrays import ArrayLike, check_fits, float_dtype, inspect, numeric, promote
+from jaxkde._inputs.arrays import (
+    ArrayLike,
+    cast,
+    check_fits,
+    float_dtype,
+    inspect,
+    numeric,
+    promote,
+)
 from jaxkde._inputs.bounds import read_bounds
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike, read_columns
-from jaxkde._inputs.frame import Frame, choose_origin
+from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.groups import read_groups
 from jaxkde._inputs.labels import check_rows, column_names
+from jaxkde._inputs.origin import choose_origin
 from jaxkde._inputs.weights import check_weights, in_range, over_heaviest, read_counts
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, poison
@@ -33,6 +42,7 @@ class Sample:
     log_weights: Numeric | None = None  # (n,), right even where `weights` are out of range
     size: Numeric | None = None  # Without weights: the number of rows before any padding.
     groups: Numeric | None = None  # (n,), from 0 to n − 1
+    scales: Numeric | None = None  # (n,): row i has the kernel scales[i]² H
     # The rows before they were centred and rounded.
     given: Numeric = dataclasses.field(default=None, metadata={"transient": True})
 
@@ -62,6 +72,7 @@ def read_sample(
     counts: ArrayLike | None = None,
     *,
     groups: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     periodic: BoxLike = None,
     transform: TransformLike = None,
     by_order: bool = False,
@@ -88,7 +99,8 @@ def read_sample(
         mass, logs = (factor, log_factor) if mass is None else (mass * repeats, logs + log_factor)
         check_weights(mass, len(given))
     numbers = None if groups is None else read_groups(groups, len(given), mass)
-    check_rows(data=data, weights=weights, counts=counts, groups=groups)
+    widths = None if scales is None else _read_scales(scales, len(given), mass, dtype)
+    check_rows(data=data, weights=weights, counts=counts, groups=groups, scales=scales)
 
     frame = Frame(np.zeros((2, given.shape[1]), dtype), values.shape[1:], column_names(data))
     already_rounded = isinstance(data, Array) and given.dtype.kind == "f"
@@ -105,7 +117,7 @@ def read_sample(
             )
         raise ValueError(f"data is too large for {dtype}; rescale it or enable jax_enable_x64.")
     box = read_bounds(bounds, frame, given, rows, mass)
-    return Sample(rows, mass, box, repeats, logs, groups=numbers, given=given), frame
+    return Sample(rows, mass, box, repeats, logs, groups=numbers, scales=widths, given=given), frame
 
 
 def check_two_rows(sample: Sample, purpose: str) -> None:
@@ -116,7 +128,7 @@ def check_two_rows(sample: Sample, purpose: str) -> None:
         raise ValueError(f"{purpose} leaves one row out, so it needs two rows of positive weight.")
     if sample.groups is not None:
         w = np.ones(len(sample.rows)) if sample.weights is None else sample.weights
-        if inspect(lambda xp, g, w: ~spans_groups(xp, g, w != 0), sample.groups, w):
+        if inspect(lambda xp, g, w: ~_spans_groups(xp, g, w != 0), sample.groups, w):
             raise ValueError(
                 f"{purpose} leaves one group out, so it needs two; cut a chain or a track into "
                 "blocks, as in groups=np.arange(n) // 100."
@@ -127,11 +139,13 @@ def is_sound(sample: Sample, least: int, *, by_order: bool = False) -> Array:
     """The traced counterpart of the checks in `read_sample`, with at least `least` rows present."""
     rows, weights, bounds, present = sample.rows, sample.weights, sample.bounds, sample.present
     fine = _is_allowed(jnp, rows, by_order).all(1) & (bounds is None or bounds.contain(rows.T))
+    if sample.scales is not None:
+        fine &= _is_width(sample.scales)
     if weights is not None:
         fine &= jnp.isfinite(weights) & (weights > 0)
     ok = (bounds is None or (bounds.low < bounds.high).all()) & (sample.count >= least)
     if least > 1 and sample.groups is not None:
-        ok &= spans_groups(jnp, sample.groups, True if present is None else present)
+        ok &= _spans_groups(jnp, sample.groups, True if present is None else present)
     return ok & (fine if present is None else fine | ~present).all()
 
 
@@ -153,7 +167,21 @@ def clean(
     return x if present is None else jnp.where((present | ~jnp.asarray(ok))[None], x, 0), w, bounds
 
 
-def spans_groups(xp: Any, groups: Numeric, present: Numeric) -> Numeric:
+def _read_scales(scales: ArrayLike, n: int, weights: Numeric | None, dtype: np.dtype) -> Numeric:
+    array = cast(numeric(scales, "scales"), dtype)
+    if array.shape != (n,):
+        raise ValueError(f"scales must have shape ({n},), one per row, not {array.shape}.")
+    present = np.ones(n) if weights is None else weights
+    if count := inspect(lambda xp, s, w: xp.sum(~_is_width(s) & (w > 0)), array, present):
+        raise ValueError(f"scales must be finite and > 0, but {count} are not.")
+    return array
+
+
+def _is_width(scales: Numeric) -> Numeric:
+    return (scales > 0) & (scales < np.inf)
+
+
+def _spans_groups(xp: Any, groups: Numeric, present: Numeric) -> Numeric:
     return xp.where(present, groups, -1).max() > xp.where(present, groups, len(groups)).min()
 
 

@@ -9,13 +9,14 @@ from jaxkde._columns.axes import BY_NAME
 from jaxkde._columns.bounds import Bounds
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
-from jaxkde._inputs.frame import Frame, split_origin
+from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.origin import split_origin
 from jaxkde._inputs.sample import Sample
 from jaxkde._selection.result import Selection
 
 FORMAT = 4
 # What a `KDE` or a `Grid` from an earlier format lacks. Its bounds also have no periodic columns.
-NEW_IN_4 = {"groups": None, "column_kinds": None}
+NEW_IN_4 = {"groups": None, "scales": None, "column_kinds": None}
 
 
 def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, Any]:
@@ -28,6 +29,7 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
         "log_weights": model.sample.log_weights,
         "counts": model.sample.counts,
         "groups": model.sample.groups,
+        "scales": model.sample.scales,
         "bounds": bounds and (bounds.low, bounds.high, bounds.columns, bounds.periodic),
         "bandwidth": model.bandwidth,
         "kernel": model.kernel,
@@ -38,7 +40,7 @@ def pack(selection: Selection | None, model: Model, frame: Frame) -> dict[str, A
 
 def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame]:
     bounds = state["bounds"] and Bounds(*state["bounds"])
-    per_row = {name: state[name] for name in ("counts", "log_weights", "groups")}
+    per_row = {name: state[name] for name in ("counts", "log_weights", "groups", "scales")}
     sample, frame = Sample(state["rows"], state["weights"], bounds, **per_row), _unpack_frame(state)
     model = Model(sample, state["bandwidth"], state["kernel"], state["separable"], frame.jacobian)
     return jax.device_put(state["selection"]), jax.device_put(model), frame

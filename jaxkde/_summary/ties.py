@@ -79,19 +79,23 @@ def find_rounding(
     regular = evenness >= _EVEN
     if jacobian is None:
         return Rounding(step, regular)
-    jacobian, eps = stop_gradient(jacobian), float(jnp.finfo(sd.dtype).eps)
-    straight = jacobian.straighten(tally.values)
-    given, own_evenness = jax.vmap(_rounding)(Tally(straight, counts), 0 * blur)
-    slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
-    level = jnp.full(1, 1 - _COARSEST, sd.dtype)
-    steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
-    typical = jnp.logaddexp(0, jnp.log(given) + steep)  # The gap to the next value.
+    gap, given, own_evenness = _in_users_units(Tally(tally.values, counts), stop_gradient(jacobian))
     # A series of doublings is the more even on the working scale.
-    even = jacobian.is_curved & (own_evenness >= jnp.maximum(evenness, _EVEN))
+    even = jacobian.is_curved & (step > 0) & (own_evenness >= jnp.maximum(evenness, _EVEN))
+    return Rounding(jnp.where(even, gap, step), regular | even, jnp.where(even, given, 0))
+
+
+def _in_users_units(tally: Tally, jacobian: Jacobian) -> tuple[Array, Array, Array]:
+    """One of the coarser gaps on the working scale; and `_rounding` of the values as given."""
+    straight, counts = jacobian.straighten(tally.values), tally.counts
+    given, evenness = jax.vmap(_rounding, (0, None))(Tally(straight, counts), 0.0)
+    slopes, shares = jacobian.log_slopes(jnp, tally.values), counts / counts.sum(1, keepdims=True)
+    level = jnp.full(1, 1 - _COARSEST, counts.dtype)
+    steep = jax.vmap(lambda slopes, w: quantiles(slopes[None], w, level)[0, 0])(slopes, shares)
     # The way back has rounding of its own, which must not pass for the user's.
     size = jnp.where(counts > 1, shares * jnp.abs(straight), 0).sum(1)
-    even &= (step > 0) & (given > 16 * eps * size * (1 + jnp.abs(jacobian.origin)))
-    return Rounding(jnp.where(even, typical, step), regular | even, jnp.where(even, given, 0))
+    real = given > 16 * jnp.finfo(counts.dtype).eps * size * (1 + jnp.abs(jacobian.origin))
+    return jnp.logaddexp(0, jnp.log(given) + steep), given, jnp.where(real, evenness, 0)
 
 
 def _larger_neighbour(counts: Array) -> Array:
@@ -99,7 +103,7 @@ def _larger_neighbour(counts: Array) -> Array:
     return jnp.maximum(padded[:-2], padded[2:])
 
 
-def _rounding(tally: Tally, blur: Array) -> tuple[Array, Array]:
+def _rounding(tally: Tally, blur: Array | float) -> tuple[Array, Array]:
     """A column's step, and the share of its gaps that are one step."""
     values = tally.values
     starts = jnp.where(jnp.diff(values, prepend=-jnp.inf) > blur, values, -jnp.inf)

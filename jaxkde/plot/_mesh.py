@@ -67,7 +67,7 @@ def surface(kde: KDE, limits: BoxLike, log_levels: np.ndarray) -> Surface:
     # A deep contour lies many bandwidths from the rows that it surrounds.
     width, sd = widths(np.asarray(model.bandwidth, float), 2)
     log_peak = -math.log(2 * math.pi) - math.log(width[0]) - math.log(sd[1])
-    log_peak += _log_slope(kde, list(box.T)).max()
+    log_peak += _log_slope(kde, list(box.T)).max() - 2 * math.log(_scales(kde).min())
     reach = max(MARGIN, math.sqrt(2 * max(log_peak - lowest, 0)))
     box = _view(kde, limits, reach)
     axes = [_gathered(kde, k, box, reach, _budget(kde)) for k in range(2)]
@@ -89,12 +89,15 @@ def _view(kde: KDE, limits: BoxLike, reach: float) -> np.ndarray:
     """A grid's limits. Those left to the default also take in any peak among the rows beyond."""
     model, box = kde._model, place_limits(kde._model, kde._frame, limits, reach)
     rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
-    x = rows[np.unique(draw_rows(len(rows), weights, _DRAWS // 4))]
+    drawn = np.unique(draw_rows(len(rows), weights, _DRAWS // 4))
+    x = rows[drawn]
     if ((x >= box[0]) & (x <= box[1])).all():
         return box
     logs = np.asarray(kde.logpdf(x.reshape(-1, *kde._frame.event_shape)))
-    peaks = x[logs > logs.max() + math.log(_PEAK)].astype(float)
-    margin = reach * widths(np.asarray(model.bandwidth, float), model.d)[1]
+    is_peak = logs > logs.max() + math.log(_PEAK)
+    peaks = x[is_peak].astype(float)
+    sd = widths(np.asarray(model.bandwidth, float), model.d)[1]
+    margin = reach * sd * _scales(kde)[drawn][is_peak].max()
     wider = np.stack(
         [np.fmin(box[0], peaks.min(0) - margin), np.fmax(box[1], peaks.max(0) + margin)]
     )
@@ -106,9 +109,17 @@ def _view(kde: KDE, limits: BoxLike, reach: float) -> np.ndarray:
 def _regular_size(kde: KDE, box: np.ndarray) -> list[int] | None:
     """The size of a grid that is fine enough, if it is not too large."""
     d = box.shape[1]
-    needed = (box[1] - box[0]) / (_STEP[d] * widths(np.asarray(kde.bandwidth, float), d)[0])
-    sizes = np.maximum(2 ** np.ceil(np.log2(needed)), default_size(d))
-    return sizes.astype(int).tolist() if sizes.max() <= _MOST_NODES[d] else None
+    width = widths(np.asarray(kde.bandwidth, float), d)[0] * _scales(kde).min()
+    sizes = np.maximum(
+        2 ** np.ceil(np.log2((box[1] - box[0]) / (_STEP[d] * width))), default_size(d)
+    )
+    most = _MOST_NODES[d] if kde._model.suits_a_lattice else _budget(kde)
+    return sizes.astype(int).tolist() if sizes.max() <= most else None
+
+
+def _scales(kde: KDE) -> np.ndarray:
+    scales, n = kde._model.scales, len(kde._model.sample.rows)
+    return np.broadcast_to(1.0 if scales is None else np.asarray(scales, float), n)
 
 
 def _budget(kde: KDE) -> int:
@@ -121,17 +132,21 @@ def _gathered(kde: KDE, k: int, box: np.ndarray, reach: float, budget: int) -> n
     rows, weights = jax.device_get((kde._model.sample.rows, kde._model.sample.weights))
     d, (low, high) = rows.shape[1], box[:, k]
     width, sd = (part[k] for part in widths(np.asarray(kde.bandwidth, float), d))
-    x = rows[:, k].astype(float)
-    near = (x >= low - reach * sd) & (x <= high + reach * sd) & (weights is None or weights > 0)
+    x, scales = rows[:, k].astype(float), _scales(kde)
+    near = (x >= low - reach * sd * scales) & (x <= high + reach * sd * scales)
+    near &= weights is None or weights > 0
     even = np.linspace(low, high, budget // 4)
     if not near.any():
         return even
-    x = x[near][draw_rows(near.sum(), None if weights is None else weights[near], _DRAWS)]
+    drawn = draw_rows(near.sum(), None if weights is None else weights[near], _DRAWS)
+    x, scales = x[near][drawn, None], scales[near][drawn, None]
 
     # Each row asks for the nodes of a fine lattice around it, and for a few further out.
     step, outer = _STEP[d] * width, np.geomspace(MARGIN, reach * 1.1, 4)
     offsets = np.r_[np.linspace(-MARGIN, MARGIN, round(2 * MARGIN / _STEP[d]) + 1), outer, -outer]
-    nodes, asked = np.unique(np.round((x[:, None] + offsets * sd) / step), return_counts=True)
+    stride = 2 ** np.floor(np.log2(scales))  # So that rows of all scales share their nodes.
+    wanted = stride * np.round((x + offsets * sd * scales) / (step * stride))
+    nodes, asked = np.unique(wanted, return_counts=True)
     inside = (nodes * step > low) & (nodes * step < high)
     return np.union1d(even, step * nodes[inside][_most_wanted(asked[inside], budget - len(even))])
 
