@@ -38,7 +38,7 @@ from jaxkde._inputs.frame import Frame, check_single, read_points
 from jaxkde._inputs.padding import at_points, draws
 from jaxkde._inputs.sample import check_two_rows, read_sample
 from jaxkde._kernels import GAUSSIAN, Kernel, read_kernel
-from jaxkde._numerics.factors import deviations, to_factor
+from jaxkde._numerics.factors import deviations
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, holds_values
 from jaxkde._selection.result import Selection, findings, has_outcome, outcome, show_bandwidth
@@ -257,10 +257,7 @@ class KDE:
             raise ValueError(f"{operation} is for one column; take kde.marginal(k) first.")
 
     def _in_data_units(self, values: Array) -> Array:
-        d = self._model.d
-        return self._frame.absolute(
-            values, lambda: deviations(to_factor(self.bandwidth, d)) * self._model.scale_range[0]
-        )
+        return self._frame.absolute(values, lambda: deviations(self._model.factor))
 
 
 def fit(

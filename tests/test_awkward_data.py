@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from sklearn.datasets import load_breast_cancer
 
 import jaxkde
-from jaxkde import Reason, Status, select_bandwidth
+from jaxkde import Reason, Status, fit, select_bandwidth
 
 SPOILERS = {
     "rounded": lambda x, rng: np.round(2 * x) / 2,
@@ -236,3 +236,30 @@ def test_chance_heaps_among_prices_in_cents_set_no_floor(transform, rng):
     for prices in rng.lognormal(2, 1, (8, 60_000)):
         cents, exact = (select_bandwidth(x, transform=transform) for x in (prices.round(2), prices))
         assert_same_bandwidth(cents.bandwidth, exact.bandwidth, 0.1)
+
+
+@pytest.mark.parametrize("codes", [[-999, -9999], [-9, -8, -7], [9998, 9999]], ids=str)
+@pytest.mark.parametrize("digits", [1, 9])
+def test_codes_beside_each_other(codes, digits, rng):
+    n = 40 * len(codes)
+    data = np.r_[np.repeat(codes, 40), rng.normal(45, 10, 500)[n:].round(digits)]
+    kde = fit(data)
+    assert_allclose(kde.selection.ties.left_out, n / 500, rtol=1e-4)
+    assert_same_bandwidth(kde.bandwidth, select_bandwidth(data[n:]).bandwidth, 0.01)
+    # Coded rows are distinct draws, so each is left out alone.
+    expected = np.quantile(jaxkde.loo_logpdf(data, kde.bandwidth), [0.5, 0.2], method="lower")
+    assert_allclose(kde.hdr_levels([0.5, 0.8], log=True), expected, atol=0.1)
+
+
+def test_a_narrow_rounded_peak_is_no_run_of_codes(rng):
+    data = np.r_[rng.normal(0, 0.6, 300), rng.uniform(-20, 20, 200)].round()
+    assert select_bandwidth(data).ties.left_out == 0
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_incomes_heaped_at_two_levels(rng):
+    incomes, unit = rng.lognormal(10.7, 0.7, 60_000), rng.choice([1, 1000, 5000], 60_000)
+    kde, smooth = fit(np.round(incomes / unit) * unit), fit(incomes)
+    assert_allclose(kde.selection.ties.step, 5000, rtol=1e-3)
+    assert_allclose(kde.pdf([40_000, 42_500]), smooth.pdf([40_000, 42_500]), rtol=0.05)

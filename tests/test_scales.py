@@ -72,10 +72,15 @@ def test_a_conditional_on_a_bounded_column(rng):
 
 
 @pytest.mark.slow
-def test_equal_scales_are_a_wider_bandwidth(rng):
+@pytest.mark.parametrize("scale", [1e-20, 3, 1e20])
+def test_equal_scales_are_another_bandwidth(scale, rng):
     data, points = np.repeat(rng.normal(size=50).round(1), 2), np.linspace(-2, 2, 16)
-    scaled, wider = fit(data, 0.1, scales=np.full(100, 3.0)), fit(data, 0.3)
-    for ask in lambda k: k.band(KEY, points), lambda k: k.hdr_levels([0.5, 0.9]):
+    scaled, wider = fit(data, 0.3 / scale, scales=np.full(100, scale)), fit(data, 0.3)
+    for ask in (
+        lambda k: k.band(KEY, points),
+        lambda k: k.hdr_levels([0.5, 0.9]),
+        lambda k: (k.logpdf(points), k.cdf(points)),
+    ):
         jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), ask(scaled), ask(wider))
 
 
@@ -92,6 +97,22 @@ def test_a_plot_shows_a_den_and_the_range_around_it(rng):
         assert_allclose((crossings % 2).mean(), share, atol=0.03)
     curve = plot.density(kde.marginal(0), Figure().gca(), band=False).lines[0].get_ydata()
     assert_allclose(curve.max(), kde.marginal(0).pdf(np.linspace(-20, 20, 256)).max(), rtol=0.01)
+
+
+@pytest.mark.slow
+def test_regions_cover_rounded_readings_of_unequal_precision(rng):
+    data, fresh = rng.normal(size=(2, 2048)).round(1)
+    kde = fit(data, 0.1, scales=rng.lognormal(0, 1, 2048))
+    assert_allclose(
+        [(kde.pdf(fresh) >= c).mean() for c in kde.hdr_levels([0.5, 0.9])], [0.5, 0.9], atol=0.06
+    )
+
+
+@pytest.mark.slow
+def test_one_extreme_scale_spoils_no_quantile_or_grid(rng):
+    kde = fit(100 + rng.normal(size=256), 0.2, scales=np.r_[1e-3, 1e3, np.ones(254)])
+    assert_allclose(kde.quantile(0.5), 100, atol=0.3)
+    assert np.ptp(kde.grid().axes[0]) < 20
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from jaxkde._inputs.sample import Sample, clean
 from jaxkde._inputs.weights import over_heaviest
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics import devices
-from jaxkde._numerics.factors import deviations, sections, to_factor
+from jaxkde._numerics.factors import deviations, sections
 from jaxkde._numerics.hashing import scramble
 from jaxkde._numerics.order import cumulative, quantiles
 from jaxkde._numerics.rows import extent
@@ -33,7 +33,7 @@ def default_size(d: int) -> int:
 def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
     """(2, d): the extent of the rows within the fences, and of their kernels up to `reach`."""
     model = stop_gradient(model)
-    sample, factor = model.sample, to_factor(model.bandwidth, model.d)
+    sample, factor = model.sample, model.factor
     if model.kernel != GAUSSIAN:
         reach = jnp.minimum(reach, model.kernel.constants(model.d).reach)
     margin = reach * deviations(factor)
@@ -54,6 +54,9 @@ def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
         least, most = _extent_within(sample, low, high)
         box = jnp.stack([least - margin, most + margin])
     else:
+        # A few very wide kernels are outliers too.
+        usual = quantiles(scales[None], clean(sample)[1], levels[2:3])[0, 0]
+        scales = jnp.minimum(scales, MARGIN * usual)
         x, own, present = sample.rows.T, margin[:, None] * scales[None], sample.present
         within = (x >= low) & (x <= high) & (present is None or present[None])
         box = jnp.stack([extent(x - own, within)[0], extent(x + own, within)[1]])

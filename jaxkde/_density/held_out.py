@@ -15,9 +15,9 @@ from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_mass_of_others
 from jaxkde._engines.interface import Rows
 from jaxkde._inputs.groups import weight_of_group
-from jaxkde._inputs.sample import clean
+from jaxkde._inputs.sample import Sample, clean
 from jaxkde._inputs.weights import mass_of_others
-from jaxkde._numerics.factors import log_det, sections, to_factor
+from jaxkde._numerics.factors import log_det, sections
 from jaxkde._numerics.hashing import SKETCH_NOISE, label_rows, shared_weight
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.programs import compiled
@@ -38,6 +38,7 @@ class Groups(NamedTuple):
     own: Array  # The part of that which is itself, or shares the user's `groups` with it.
     recurs: Array  # Whether it is on an atom. Then it is a group by itself.
     log_cell: Array  # The log volume that rounding gathers onto one value; −inf if there is none.
+    log_lift: Array  # The mean height of the equal rows' kernels, over that of a typical row's.
 
 
 def find_groups(model: Model) -> Groups | None:
@@ -46,7 +47,14 @@ def find_groups(model: Model) -> Groups | None:
     if not is_traced(tied):
         return _groups(model) if tied else None
     w = clean(model.sample, dtype=model.bandwidth.dtype)[1]
-    single = Groups(jnp.arange(len(w), dtype=jnp.int32), w, w, w < 0, jnp.full_like(w, -jnp.inf))
+    single = Groups(
+        jnp.arange(len(w), dtype=jnp.int32),
+        w,
+        w,
+        w < 0,
+        jnp.full_like(w, -jnp.inf),
+        jnp.zeros_like(w),
+    )
     return cond_any(tied, lambda: _groups(model), single)
 
 
@@ -68,11 +76,7 @@ def log_held_out(
         return log_others - log_mass_of_others(model, cleaned)[chosen], jnp.zeros_like(w)
     others = mass_of_others(cleaned.w, weight_of_group(cleaned.w, sample.groups))[chosen]
     weight, own, height = groups.weight[chosen], groups.own[chosen], log_own_height(model, cleaned)
-    if (scales := model.cleaned_scales(cleaned)) is not None:  # Equal rows are taken as alike.
-        height -= model.d * jnp.log(scales[chosen])
-    equals = weight - own
-    if sample.counts is not None and sample.groups is None:
-        equals = weight - w / jnp.maximum(sample.counts[chosen], 1)
+    height, equals = height + groups.log_lift[chosen], weight - own / _repeats(sample, chosen)
     # A rounded value gathers a cell's mass, and so gives this share of the density at it.
     share = jnp.exp(jnp.minimum(height + groups.log_cell[chosen], 0))
     all_count = groups.recurs[chosen] | (share >= 1)
@@ -87,8 +91,7 @@ def log_held_out(
 
 def _snapped(x: Array, model: Model, near: Array | float = _NEAR) -> Array:
     """The columns on a lattice so fine that the kernel cannot tell, but near copies coincide."""
-    x, bandwidth = stop_gradient((x, model.bandwidth))
-    width = sections(to_factor(bandwidth, model.d))[:, None]
+    x, width = stop_gradient(x), sections(stop_gradient(model).factor)[:, None]
     step = jnp.ldexp(jnp.ones_like(width), jnp.frexp(near * width)[1] - 1)
     finer = (near > 0) & (jnp.abs(x) < step / jnp.finfo(x.dtype).eps)
     return jnp.where(finer, jnp.round(x / step) * step, x)
@@ -123,16 +126,33 @@ def _groups(model: Model) -> Groups:
         log_cells = stop_gradient(jnp.where(given > 0, jnp.log(given) + slopes, log_cells))
 
     number, weight = _equal_in(w, label_rows(x))
-    own = w if model.sample.groups is None else _equal_in(w, number, model.sample.groups)[1]
+    user_groups = model.sample.groups
+    own = w if user_groups is None else _equal_in(w, number, user_groups)[1]
     # A value that holds most of the weight is an atom, however few other values there are.
     recurs = on_atoms(x, atoms).any(0) | (weight > 0.5)
+    lift = jnp.ones_like(w)
+    if model.scales is not None:
+        tall, repeats = w * model.scales**-model.d, _repeats(model.sample, slice(None))
+        own_tall = tall if user_groups is None else _equal_in(tall, number, user_groups)[1]
+        heights, equals = _equal_in(tall, number)[1] - own_tall / repeats, weight - own / repeats
+        some = (heights > 0) & (equals > 0)
+        lift = jnp.where(some, heights, 1) / jnp.where(some, equals, 1)
+        lift = jnp.where(recurs, model.scales**-model.d, lift)
     return Groups(
         jnp.where(recurs, -1 - jnp.arange(len(w), dtype=jnp.int32), number),
         jnp.where(recurs, w, weight),
         jnp.where(recurs, w, own),
         recurs,
         jnp.broadcast_to(log_cells.sum(0), w.shape),
+        jnp.log(lift),
     )
+
+
+def _repeats(sample: Sample, chosen: Array | slice) -> Array | int:
+    """How many independent draws each row stands for."""
+    if sample.counts is None or sample.groups is not None:
+        return 1
+    return jnp.maximum(sample.counts[chosen], 1)
 
 
 def _equal_in(w: Array, *keys: Array) -> tuple[Array, Array]:

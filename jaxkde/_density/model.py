@@ -61,13 +61,26 @@ class Model:
         return self.sample.bounds is not None and not foldable
 
     @property
-    def scales(self) -> Array | None:
-        """Each row's scale. An absent row takes the least, and so widens no range."""
+    def typical_scale(self) -> Array | float:
+        """The geometric mean of the rows' scales. It has no derivative."""
         scales, present = self.sample.scales, self.sample.present
-        if scales is None or present is None:
-            return scales
-        least = jnp.where(present, jax.lax.stop_gradient(scales), jnp.inf).min()
-        return jnp.where(present, scales, least)
+        if scales is None:
+            return 1.0
+        return jnp.exp(jnp.mean(jnp.log(jax.lax.stop_gradient(scales)), where=present))
+
+    @property
+    def scales(self) -> Array | None:
+        """Each row's scale over the typical one, so that its powers stay in range."""
+        scales, present = self.sample.scales, self.sample.present
+        if scales is None:
+            return None
+        typical = self.typical_scale
+        return (scales if present is None else jnp.where(present, scales, typical)) / typical
+
+    @property
+    def factor(self) -> Array:
+        """That of a typical row's kernel."""
+        return self.typical_scale * to_factor(self.bandwidth, self.d)
 
     @property
     def scale_range(self) -> tuple[Array | float, Array | float]:
@@ -96,7 +109,7 @@ class Model:
     def cleaned(self, like: Array | None = None, least_rows: int = 1) -> Cleaned:
         dtype = jnp.result_type(self.bandwidth, self.bandwidth if like is None else like)
         ok = self.is_ok(least_rows)
-        factor = to_factor(self.bandwidth * poison(ok, dtype), self.d)
+        factor = self.typical_scale * to_factor(self.bandwidth * poison(ok, dtype), self.d)
         return Cleaned(*clean(self.sample, ok, dtype), factor, ok)
 
     def reach(self, factor: Array) -> Array:
@@ -124,7 +137,7 @@ class Model:
         if bounds is None or not self.needs_images or is_traced((bounds, self.bandwidth)):
             return
         with jax.ensure_compile_time_eval():
-            refused = too_many(image_counts(bounds, self.reach(to_factor(self.bandwidth, self.d))))
+            refused = too_many(image_counts(bounds, self.reach(self.factor)))
         if not is_traced(refused) and refused:
             raise ValueError(
                 f"folding this kernel at the bounds takes over {MOST_TURNS:,} mirror images; "

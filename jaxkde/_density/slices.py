@@ -19,7 +19,7 @@ from jaxkde._inputs.labels import check_columns, column_position, last_axis_labe
 from jaxkde._inputs.padding import trim
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, as_matrix, covariance, whiten
-from jaxkde._numerics.linalg import cholesky, dot, log
+from jaxkde._numerics.linalg import dot, log, triangular_root
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, poison
 
@@ -91,7 +91,7 @@ def _condition(
     box = bounds and bounds.take(list(given))
     ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
     at = at * poison(ok, x.dtype)
-    root = as_matrix(factor[order]) if factor.ndim == 1 else cholesky(covariance(factor[order]))
+    root = as_matrix(factor[order]) if factor.ndim == 1 else triangular_root(factor[order])
 
     def log_kernel(x: Array, scale: Array | float) -> Array:
         """At `at`, for rows that share a scale, but for a constant."""
@@ -112,7 +112,8 @@ def _condition(
     weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))
     lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -FAR, FAR)
     rows = (x[order[g:]] - dot(root[g:, :g], lead)).T
-    return rows, weights, logs, root[g, g] if len(kept) == 1 else covariance(root[g:, g:]), ok
+    rest = root[g:, g:] / model.typical_scale
+    return rows, weights, logs, rest[0, 0] if len(kept) == 1 else covariance(rest), ok
 
 
 def _part(bandwidth: Array, kept: list[int]) -> Array:

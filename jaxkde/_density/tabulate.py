@@ -20,7 +20,7 @@ from jaxkde._inputs.padding import standard_shape, trim
 from jaxkde._inputs.weights import over_heaviest
 from jaxkde._lattice import nodes
 from jaxkde._lattice.nodes import Task
-from jaxkde._numerics.factors import as_matrix, deviations, sections, to_factor
+from jaxkde._numerics.factors import as_matrix, deviations, sections
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, is_traced, poison
@@ -95,7 +95,7 @@ def read_limits(limits: BoxLike, model: Model, frame: Frame) -> tuple[Numeric, b
 
 
 def task_for(model: Model, box: Array, count: Numeric, size: tuple[int, ...]) -> Task:
-    factor, bounds = to_factor(model.bandwidth, model.d), model.sample.bounds
+    factor, bounds = model.factor, model.sample.bounds
     if model.d > 1:  # XLA vectorises the binning only once a product has laid the columns out.
         factor = as_matrix(factor)
     aligned = not model.needs_images
@@ -131,7 +131,7 @@ def _place(
     """The limits; those in the user's units; the step in bandwidths; whether the dtype resolves
     the nodes; and whether all is well.
     """
-    box, factor = box.astype(model.bandwidth.dtype), to_factor(model.bandwidth, model.d)
+    box, factor = box.astype(model.bandwidth.dtype), model.factor
     if is_open:
         low, high = default_limits(model, reach).astype(box.dtype)
         sd = jax.lax.stop_gradient(deviations(factor))  # A given side may be beyond all the rows.

@@ -4,6 +4,7 @@ An atom is one value that holds far more rows than those beside it, such as exac
 detection limit or a no-data code.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from jaxkde._summary.tally import Tally
 
 # An atom holds this many times the rows of either neighbour. Smooth counts step by far less.
 _SPIKE = 5
+# A gap this many times the usual one parts codes from the readings.
+_DETACHED = 1.5
 # A heap is a value of a coarser rounding that only some rows have, as in ages that end in 0 or 5.
 # It holds this many times the rows of either neighbour, and this many Poisson errors more.
 _HEAP, _HEAP_ERRORS = 1.5, 2.5
@@ -46,7 +49,7 @@ def find_atoms(tally: Tally) -> Array:
     """Each column's atoms, largest first, as a (d, k) array filled out with inf."""
 
     def one(values: Array, counts: Array) -> Array:
-        spike = counts > _SPIKE * _larger_neighbour(counts)
+        spike = (counts > _SPIKE * _larger_neighbour(counts)) | _detached_runs(values, counts)
         # The other counts' scatter is n for independent rows, and more for a resample or a chain.
         # A spike matters to the bandwidth once its square exceeds that.
         scatter = (jnp.diff(jnp.where(spike, 0, counts)) ** 2).sum() / 2
@@ -98,6 +101,40 @@ def _in_users_units(tally: Tally, jacobian: Jacobian) -> tuple[Array, Array, Arr
     return jnp.logaddexp(0, jnp.log(given) + steep), given, jnp.where(real, evenness, 0)
 
 
+def _detached_runs(values: Array, counts: Array) -> Array:
+    """Which values are a spike only together, as codes such as −9 and −8 are: each hides the other.
+
+    A narrow peak of a rounded density is such a run too, but no wide gap parts it from the rest.
+    """
+    most, n = _FEWEST_HEAPS - 1, len(values)
+    gaps = jnp.diff(values, prepend=-jnp.inf)
+    known = jnp.isfinite(gaps)
+    usual = jnp.exp(jnp.where(known, jnp.log(gaps), 0).sum() / known.sum())
+    wide, counts = (
+        jnp.pad(~(gaps < _DETACHED * usual), most, constant_values=True),
+        jnp.pad(counts, most),
+    )
+
+    def at(array: Array, offset: int) -> Array:
+        return array[most + offset : most + offset + n]
+
+    found, least = jnp.zeros(n, bool), at(counts, 0)
+    for size in range(2, most + 1):
+        least = jnp.minimum(least, at(counts, size - 1))
+        beside = jnp.maximum(at(counts, -1), at(counts, size))
+        starts = jnp.pad((least > _SPIKE * beside) & at(wide, 0) & at(wide, size), most)
+        found = functools.reduce(jnp.logical_or, (at(starts, -k) for k in range(size)), found)
+    return found
+
+
+def _heaps(counts: Array, beside: Array) -> Array:
+    """Which values are heaps. None are, unless there are enough of them."""
+    heaps = (counts > _HEAP * beside) & (counts - beside > _HEAP_ERRORS * jnp.sqrt(counts))
+    # Among thousands of values some pass by chance, but with too few pairs to matter.
+    weighty = (jnp.where(heaps, counts - beside, 0) ** 2).sum() > counts.sum() / 2
+    return heaps & (heaps.sum() >= _FEWEST_HEAPS) & weighty
+
+
 def _larger_neighbour(counts: Array) -> Array:
     padded = jnp.pad(counts, 1)
     return jnp.maximum(padded[:-2], padded[2:])
@@ -114,11 +151,11 @@ def _rounding(tally: Tally, blur: Array | float) -> tuple[Array, Array]:
     typical = jnp.exp((counts * jnp.log(jnp.maximum(counts, 1))).sum() / counts.sum())
     runner_up = jnp.where(jnp.arange(len(counts)) == counts.argmax(), 0, counts).max()
     common = (counts > 0) & (counts >= jnp.minimum(typical / 2, runner_up))
-    beside = _larger_neighbour(counts)
-    heaps = (counts > _HEAP * beside) & (counts - beside > _HEAP_ERRORS * jnp.sqrt(counts))
-    # Among thousands of values some pass by chance, but with too few pairs to matter.
-    weighty = (jnp.where(heaps, counts - beside, 0) ** 2).sum() > counts.sum() / 2
-    common = jnp.where((heaps.sum() >= _FEWEST_HEAPS) & weighty, heaps, common)
+    heaps = _heaps(counts, _larger_neighbour(counts))
+    # Heaps may be heaped in turn, as incomes are at thousands and again at five thousands.
+    number, sizes = jnp.cumsum(heaps) - 1, jnp.where(heaps, counts, 0)
+    coarser = _heaps(sizes, _larger_neighbour(jnp.zeros_like(sizes).at[number].add(sizes))[number])
+    common = jnp.where(coarser.any(), coarser, jnp.where(heaps.any(), heaps, common))
     gaps = values[1:] - jax.lax.cummax(jnp.where(common, values, -jnp.inf))[:-1]
     gaps = jnp.where(common[1:], gaps, jnp.inf)
     number = (gaps < jnp.inf).sum()

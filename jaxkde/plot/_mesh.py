@@ -118,8 +118,9 @@ def _regular_size(kde: KDE, box: np.ndarray) -> list[int] | None:
 
 
 def _scales(kde: KDE) -> np.ndarray:
-    scales, n = kde._model.scales, len(kde._model.sample.rows)
-    return np.broadcast_to(1.0 if scales is None else np.asarray(scales, float), n)
+    model = kde._model
+    scales = 1.0 if model.scales is None else model.scales * model.typical_scale
+    return np.broadcast_to(np.asarray(scales, float), len(model.sample.rows))
 
 
 def _budget(kde: KDE) -> int:
