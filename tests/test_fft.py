@@ -164,11 +164,9 @@ def test_ten_million_rows_in_float32(rng):
 def test_the_default_tends_to_the_best_shape_where_the_anchor_has_another():
     with jax.enable_x64():
         truth, n = wand_jones("E"), 10**6
-        data = np.float32(truth.sample(jax.random.key(0), n))
-        least = truth.mise(n, truth.optimal_bandwidth(n))
-    H = np.float64(select_bandwidth(data).bandwidth)
-    with jax.enable_x64():
-        assert truth.mise(n, H) < 1.015 * least
+        samples = np.float32(truth.sample(jax.random.key(0), (8, n)))
+        errors = [truth.mise(n, select_bandwidth(x).bandwidth.astype(float)) for x in samples]
+        assert np.mean(errors) < 1.015 * truth.mise(n, truth.optimal_bandwidth(n))
 
 
 def test_fft_refuses_four_columns(rng):
