@@ -125,16 +125,16 @@ def _groups(model: Model) -> Groups:
         slopes = model.jacobian.log_slopes(jnp, x)
         log_cells = stop_gradient(jnp.where(given > 0, jnp.log(given) + slopes, log_cells))
 
-    number, weight = _equal_in(w, label_rows(x))
-    user_groups = model.sample.groups
-    own = w if user_groups is None else _equal_in(w, number, user_groups)[1]
+    number, user_groups = _numbered(label_rows(x)), model.sample.groups
+    within = None if user_groups is None else _numbered(number, user_groups)
+    weight, own = _totals(w, number), _totals(w, within)
     # A value that holds most of the weight is an atom, however few other values there are.
     recurs = on_atoms(x, atoms).any(0) | (weight > 0.5)
     lift = jnp.ones_like(w)
     if model.scales is not None:
         tall, repeats = w * model.scales**-model.d, _repeats(model.sample, slice(None))
-        own_tall = tall if user_groups is None else _equal_in(tall, number, user_groups)[1]
-        heights, equals = _equal_in(tall, number)[1] - own_tall / repeats, weight - own / repeats
+        heights = _totals(tall, number) - _totals(tall, within) / repeats
+        equals = weight - own / repeats
         some = (heights > 0) & (equals > 0)
         lift = jnp.where(some, heights, 1) / jnp.where(some, equals, 1)
         lift = jnp.where(recurs, model.scales**-model.d, lift)
@@ -155,10 +155,15 @@ def _repeats(sample: Sample, chosen: Array | slice) -> Array | int:
     return jnp.maximum(sample.counts[chosen], 1)
 
 
-def _equal_in(w: Array, *keys: Array) -> tuple[Array, Array]:
-    """A number for each set of rows that agree in all of the keys; and the weight of each row's."""
-    *ordered, order = jax.lax.sort((*keys, jnp.arange(len(w), dtype=jnp.int32)), num_keys=len(keys))
+def _numbered(*keys: Array) -> Array:
+    """A number for each set of rows that agree in all of the keys."""
+    rows = jnp.arange(len(keys[0]), dtype=jnp.int32)
+    *ordered, order = jax.lax.sort((*keys, rows), num_keys=len(keys))
     stacked = jnp.stack(ordered)
     number = jnp.cumsum((jnp.diff(stacked, prepend=stacked[:, :1]) != 0).any(0), dtype=jnp.int32)
-    number = jnp.zeros_like(number).at[order].set(number)
-    return number, jnp.zeros_like(w).at[number].add(w)[number]
+    return jnp.zeros_like(number).at[order].set(number)
+
+
+def _totals(values: Array, number: Array | None) -> Array:
+    """For each row, the sum over the rows of its number. With None, each row is alone."""
+    return values if number is None else jnp.zeros_like(values).at[number].add(values)[number]

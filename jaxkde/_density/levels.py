@@ -8,7 +8,7 @@ from jax.lax import stop_gradient
 from jaxkde._density.extent import default_limits
 from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
 from jaxkde._density.model import Cleaned, Model
-from jaxkde._density.pdf import log_from_others, log_without_own
+from jaxkde._density.pdf import log_from_others
 from jaxkde._density.tabulate import task_for
 from jaxkde._inputs.arrays import inspect
 from jaxkde._inputs.padding import at_points
@@ -115,9 +115,8 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
 def _at_rows(
     chosen: Array | slice, groups: Groups | None, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
-    if groups is None:
-        return log_without_own(model, cleaned, chosen), jnp.zeros_like(cleaned.w[chosen])
-    x, labels = cleaned.x[:, chosen], groups.labels
+    x = cleaned.x[:, chosen]
+    labels = jnp.arange(len(cleaned.w)) if groups is None else groups.labels
     if model.sample.groups is not None:
         labels = jnp.stack([labels, model.sample.groups])
     others = log_from_others(x, (labels[..., chosen], labels), model, cleaned)

@@ -57,12 +57,11 @@ def leave_one_out(model: Model) -> Array:
     return logs if present is None else jnp.where(present | ~cleaned.ok, logs, 0)
 
 
-def log_without_own(model: Model, cleaned: Cleaned, chosen: Array | slice = slice(None)) -> Array:
-    """The log density at the `chosen` rows, each without itself and its group."""
+def log_without_own(model: Model, cleaned: Cleaned) -> Array:
+    """The log density at each row, without itself and its group."""
     numbers = jnp.arange(len(cleaned.w)) if model.sample.groups is None else model.sample.groups
-    x = cleaned.x[:, chosen]
-    log_sum = log_from_others(x, (numbers[chosen], numbers), model, cleaned)
-    return log_sum - log_mass_of_others(model, cleaned)[chosen] + model.log_slope(x)
+    log_sum = log_from_others(cleaned.x, (numbers, numbers), model, cleaned)
+    return log_sum - log_mass_of_others(model, cleaned) + model.log_slope(cleaned.x)
 
 
 def log_mass_of_others(model: Model, cleaned: Cleaned) -> Array:

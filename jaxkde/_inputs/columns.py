@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxkde._columns.axes import BY_NAME, Axis, Circle, Log, Logit
-from jaxkde._inputs.arrays import check_choice, inspect
+from jaxkde._inputs.arrays import check_choice
 from jaxkde._inputs.box import Box, BoxLike, by_position, read_box
 from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.weights import count_present
 from jaxkde._numerics.tracing import Numeric, is_traced
 
 # "log" or "logit" for every column, or a dict of them by column.
@@ -29,10 +30,11 @@ def read_columns(
         return frame, bounds
 
     def holds(box: Box) -> bool:
-        return not any(
-            _count_rows(lambda x, ends=ends: (x < ends[0]) | (x > ends[1]), column, weights)
-            for column, ends in zip(data.T, box.sides.T.tolist(), strict=True)
-        )
+        def is_outside(xp: Any, x: Numeric) -> Numeric:
+            sides = zip(x.T, *box.sides.tolist(), strict=True)
+            return xp.stack([(c < low) | (c > high) for c, low, high in sides]).any(0)
+
+        return not count_present(is_outside, data, weights)
 
     # Rows are wrapped into any period, so they could not show that a tuple of pairs was misread.
     periodic = list(periodic) if isinstance(periodic, tuple) else periodic
@@ -104,18 +106,12 @@ def _axis(name: str | None, period: np.ndarray, bounds: np.ndarray, column: str)
 
 def _check_rows(axis: Axis, values: Numeric, weights: Numeric | None, column: str) -> None:
     if isinstance(axis, Log):
-        count, where = _count_rows(lambda x: x <= 0, values, weights), "zero or negative"
+        count, where = count_present(lambda _, x: x <= 0, values, weights), "zero or negative"
     else:
-        count = _count_rows(lambda x: (x <= axis.low) | (x >= axis.high), values, weights)
+        count = count_present(lambda _, x: (x <= axis.low) | (x >= axis.high), values, weights)
         where = "on or beyond a bound"
     if count:
         raise ValueError(
             f"{column} is {where} in {count} of its {len(values)} rows, where it has no "
             f"{axis.name}; drop those rows, or use bounds without a transform."
         )
-
-
-def _count_rows(is_bad: Any, values: Numeric, weights: Numeric | None) -> int | None:
-    if weights is None:
-        return inspect(lambda xp, x: is_bad(x).sum(), values)
-    return inspect(lambda xp, x, w: (is_bad(x) & (w > 0)).sum(), values, weights)

@@ -25,7 +25,13 @@ from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.groups import read_groups
 from jaxkde._inputs.labels import check_rows, column_names
 from jaxkde._inputs.origin import choose_origin
-from jaxkde._inputs.weights import check_weights, in_range, over_heaviest, read_counts
+from jaxkde._inputs.weights import (
+    check_weights,
+    count_present,
+    in_range,
+    over_heaviest,
+    read_counts,
+)
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, poison
 
@@ -171,8 +177,7 @@ def _read_scales(scales: ArrayLike, n: int, weights: Numeric | None, dtype: np.d
     array = cast(numeric(scales, "scales"), dtype)
     if array.shape != (n,):
         raise ValueError(f"scales must have shape ({n},), one per row, not {array.shape}.")
-    present = np.ones(n) if weights is None else weights
-    if count := inspect(lambda xp, s, w: xp.sum(~_is_width(s) & (w > 0)), array, present):
+    if count := count_present(lambda _, s: ~_is_width(s), array, weights):
         raise ValueError(f"scales must be finite and > 0, but {count} are not.")
     return array
 
@@ -190,10 +195,6 @@ def _is_allowed(xp: Any, rows: Numeric, by_order: bool) -> Numeric:
 
 
 def _count_bad_rows(rows: Numeric, weights: Numeric | None, by_order: bool) -> int | None:
-    def count(xp: Any, x: Numeric, *w: Numeric) -> Numeric:
-        bad = ~_is_allowed(xp, x, by_order).all(1)
-        return xp.sum(bad & (w[0] > 0) if w else bad)
-
     if inspect(lambda xp, x: _is_allowed(xp, x, by_order).all(), rows):
         return 0
-    return inspect(count, rows, *[] if weights is None else [weights])
+    return count_present(lambda xp, x: ~_is_allowed(xp, x, by_order).all(1), rows, weights)

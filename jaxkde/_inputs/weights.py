@@ -1,5 +1,6 @@
 """Reading weights and counts, and the arithmetic that keeps them in range."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,15 @@ def check_weights(weights: Numeric, n: int) -> None:
         raise ValueError(f"weights must be finite and >= 0, but {count} are negative, NaN or inf.")
     if inspect(lambda xp, w: xp.all(w == 0), weights):
         raise ValueError("weights are all zero; give at least one row a positive weight.")
+
+
+def count_present(
+    is_bad: Callable[[Any, Numeric], Numeric], values: Numeric, weights: Numeric | None
+) -> int | None:
+    """How many rows of positive weight `is_bad(xp, values)` marks. None if traced."""
+    if weights is None:
+        return inspect(lambda xp, x: is_bad(xp, x).sum(), values)
+    return inspect(lambda xp, x, w: (is_bad(xp, x) & (w > 0)).sum(), values, weights)
 
 
 def read_counts(counts: Numeric, n: int, dtype: np.dtype) -> Numeric:
