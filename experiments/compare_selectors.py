@@ -4,12 +4,15 @@ import itertools
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import smooth_densities
 from mixtures import MIXTURES
+from scipy.spatial import distance
 from study import Study, table
 from tqdm import tqdm
 
@@ -20,6 +23,7 @@ N, FEW, FRESH, KS_RUNS = 500, 100, 2000, 2
 KINDS = ["continuous", "rounded", "resampled"]
 CRITERIA = ["auto", "lscv", "plugin", "scv", "mixture", "likelihood", "normal"]
 MAIN = 3  # The first few criteria are also run on fewer rows, and in more dimensions.
+FITS = {"default": {}, "adaptive=True": {"adaptive": True}}  # Estimates that may be in parts.
 MOST_ADAPTIVE = 5  # Columns.
 # Reads a sample of one or two columns, and prints three covariances, or NaN for each that fails.
 KS = f"""
@@ -52,21 +56,45 @@ def scores(truth: NormalMixture, x: jax.Array, H: jax.Array, fresh: jax.Array) -
     return truth.ise(x, H), jaxkde.logpdf(fresh, x, H).mean()
 
 
-def adaptive_scores(truth: NormalMixture, x: np.ndarray, fresh: jax.Array) -> tuple[float, float]:
-    """The same for `adaptive=True`. Its estimate is a normal mixture, so the ISE is exact too."""
-    kde, d = jaxkde.fit(x, adaptive=True), x[0].size
-    H = np.asarray(kde.bandwidth, float).reshape(d, d) ** (1 if x.ndim == 2 else 2)
-    weights, means, covariances = (np.asarray(a, float) for a in jax.tree.leaves(truth))
-    f = weights, means.reshape(-1, d), covariances.reshape(-1, d, d)
-    centres, variances = np.reshape(kde.centres, (-1, d)), np.asarray(kde.scales, float) ** 2
-    estimate = np.full(len(x), 1 / len(x)), np.asarray(centres, float), variances[:, None, None] * H
+class Normals(NamedTuple):
+    """A weighted sum of normal densities that share one covariance."""
 
-    def product(a: tuple, b: tuple) -> float:
-        gap, both = a[1][:, None] - b[1][None], a[2][:, None] + b[2][None]
-        squared = (gap * np.linalg.solve(both, gap[..., None])[..., 0]).sum(-1)
-        return a[0] @ (np.exp(-squared / 2) / np.sqrt(np.linalg.det(2 * np.pi * both))) @ b[0]
+    weights: np.ndarray  # (k,)
+    means: np.ndarray  # (k, d)
+    covariance: np.ndarray  # (d, d)
 
-    ise = product(estimate, estimate) - 2 * product(estimate, f) + product(f, f)
+
+def inner_product(first: list[Normals], second: list[Normals]) -> float:
+    """∫ f g, from ∫ φ(x − a; A) φ(x − b; B) dx = φ(a − b; A + B)."""
+    total = 0.0
+    for a, b in itertools.product(first, second):
+        factor = np.linalg.cholesky(a.covariance + b.covariance)
+        whiten = np.linalg.inv(factor).T
+        squared = distance.cdist(a.means @ whiten, b.means @ whiten, "sqeuclidean")
+        volume = np.prod(np.sqrt(2 * np.pi) * np.diag(factor))
+        total += a.weights @ np.exp(-squared / 2) @ b.weights / volume
+    return total
+
+
+def adaptive_scores(
+    truth: NormalMixture, x: np.ndarray, fresh: jax.Array, **options: bool
+) -> tuple[float, float]:
+    """The same for `fit`. Each of its parts is a normal mixture, so the ISE is exact too."""
+    kde, d = jaxkde.fit(x, **options), x[0].size
+    estimate = [
+        Normals(
+            float(share) * np.asarray(part.weights, float),
+            np.asarray(part.data, float).reshape(-1, d),
+            np.asarray(part.bandwidth, float).reshape(d, d) ** (1 if x.ndim == 2 else 2),
+        )
+        for share, part in kde.parts
+    ]
+    components = zip(*(np.asarray(a, float) for a in jax.tree.leaves(truth)), strict=True)
+    f = [
+        Normals(weight.reshape(1), mean.reshape(1, d), covariance.reshape(d, d))
+        for weight, mean, covariance in components
+    ]
+    ise = inner_product(estimate, estimate) - 2 * inner_product(estimate, f) + inner_product(f, f)
     return ise, float(kde.logpdf(fresh).mean())
 
 
@@ -93,8 +121,9 @@ def trial(
     start = np.asarray(frame.H[np.nanargmin(ise)])
     start = start if x.ndim == 2 else start.item() ** (0.5 if start.ndim else 1)
     if len(x) == N and x[0].size <= MOST_ADAPTIVE:
-        frame.loc[len(frame)] = ["adaptive", "full", None, False]
-        ise, held_out = np.c_[[ise, held_out], adaptive_scores(truth, x, fresh)]
+        for name, options in FITS.items():
+            frame.loc[len(frame)] = [name, "full", None, False]
+            ise, held_out = np.c_[[ise, held_out], adaptive_scores(truth, x, fresh, **options)]
     return frame.assign(
         log_ratio=np.log(ise / least_ise(truth, x, np.float32(start))),
         gain=held_out - float(scores(truth, x, scott, fresh)[1]),
@@ -160,13 +189,13 @@ with Study(__doc__) as study:
 
     print("Geometric mean ± standard error (95th percentile) of the ISE over the best possible.")
     tied = results[(results.n == N) & (results.d <= 2)]
-    for d, group in tied[tied.criterion.isin([*CRITERIA, "adaptive"])].groupby("d"):
+    for d, group in tied[tied.criterion.isin([*CRITERIA, *FITS])].groupby("d"):
         show(f"d = {d}", group, "kind", geometric_mean)
     plain = ours[(ours.kind == "continuous") & (ours.structure == "full")]
     plain = plain[plain.criterion.isin(CRITERIA[:MAIN])]
     for n, group in plain.groupby("n", sort=False):
         show(f"n = {n}", group[(group.d > 2) | (n == FEW) | study.quick], "d", geometric_mean)
-    adaptive = results[(results.criterion == "adaptive") & (results.kind == "continuous")]
+    adaptive = results[results.criterion.isin(list(FITS)) & (results.kind == "continuous")]
     show(f"n = {N}", adaptive, "d", geometric_mean)
     print("Median held-out gain on Scott's rule, in nats a point (runs that lose over half a nat).")
     for n, group in plain.groupby("n", sort=False):
@@ -177,7 +206,7 @@ with Study(__doc__) as study:
     shared = (
         (tied.run < KS_RUNS)
         & (tied.structure == "full")
-        & ~tied.criterion.isin([*CRITERIA[4:], "adaptive"])
+        & ~tied.criterion.isin([*CRITERIA[4:], *FITS])
     )
     for d, group in tied[shared].groupby("d") if has_ks else ():
         show(f"d = {d}", group, "kind", geometric_mean)
@@ -202,3 +231,6 @@ with Study(__doc__) as study:
         ax.set_xticks(range(len(names)), names, size=8)
         ax.set_title(f"{kind} data: ISE over the best possible", size=10)
     study.save(figure, "selectors")
+
+    jax.clear_caches()
+    smooth_densities.report(study)
