@@ -1,4 +1,4 @@
-"""`fit`: reads the data, then selects a bandwidth, then adapts it to each row."""
+"""`fit`: reads the data, surveys them, selects one H, and then one for each part."""
 
 import dataclasses
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkde._adaptive.adapt import adapt
 from jaxkde._density.model import Model, read_model, resolved
 from jaxkde._inputs.arrays import ArrayLike, to_device
-from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.frame import Frame
+from jaxkde._inputs.padding import trim
 from jaxkde._inputs.sample import Sample, read_sample
 from jaxkde._kde import KDE
 from jaxkde._kernels import Kernel, read_kernel
-from jaxkde._selection.result import Selection
-from jaxkde._selection.select import Options, select
+from jaxkde._parts.choice import choose_parts
+from jaxkde._selection.select import Options, prepare, select
+from jaxkde._survey.survey import copies_in
 
 
 def fit(
@@ -47,8 +47,9 @@ def fit(
         bounds, periodic, transform: As for `pdf`.
         groups: A label for each row, shape (n,), such as its block of a chain or a track. Rows of
             one group never predict each other, in the search, `hdr_levels` or `band`.
-        adaptive: Whether each row gets a width and a centre of its own. With "auto", only where the
-            bandwidth is "auto" too, and one width would leave rows isolated.
+        adaptive: Whether to share the rows among a few parts, each with its own bandwidth, and take
+            atoms as point masses. With "auto", only where the bandwidth is "auto" too, and the
+            parts predict held-out rows better.
         adjust: Multiplies the kernel's widths. `selection` keeps the bandwidth as it was selected.
         **options: The other keywords of `select_bandwidth`.
 
@@ -76,13 +77,11 @@ def fit(
             raise ValueError(
                 "scales multiply a given bandwidth; pass one, such as fit(data).bandwidth."
             )
-        selection: Selection | None
-        selection, model = _selected(sample, frame, kernel, {"criterion": bandwidth, **options})
-    elif options:
+        options = {"criterion": bandwidth, **options}
+        return _fit(sample, frame, kernel, Options(**options), adaptive, adjust)
+    if options:
         raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
-    else:
-        selection, model = None, read_model(sample, frame, bandwidth, kernel)
-    return _finish(selection, model, frame, adaptive, adjust, options.get("guard", True))
+    return _fit(sample, frame, kernel, bandwidth, adaptive, adjust)
 
 
 def refit(kde: KDE, columns: list[int]) -> KDE:
@@ -92,40 +91,49 @@ def refit(kde: KDE, columns: list[int]) -> KDE:
     """
     assert kde.selection is not None
     held, frame = kde._held, kde._frame.take(columns)
-    sample = dataclasses.replace(held.sample.unmoved, scales=None).take(columns)
-    adaptive = held.sample.observed is not None if kde._adapted is None else "auto"
+    sample = dataclasses.replace(held.sample, scales=None).take(columns)
+    adaptive: bool | str = held.blocks is not None and "auto"
+    if kde._split is not None:
+        adaptive = kde._split.always or "auto"
     ratio = np.ravel(kde.bandwidth)[0] / np.ravel(kde.selection.bandwidth)[0]
     adjust = float(ratio) ** (0.5 if kde.bandwidth.ndim == 2 else 1)
-    return _finish(*_selected(sample, frame, held.kernel, {}), frame, adaptive, adjust, True)
+    return _fit(sample, frame, held.kernel, Options(), adaptive, adjust)
 
 
-def _selected(
-    sample: Sample, frame: Frame, kernel: Kernel, options: dict[str, Any]
-) -> tuple[Selection, Model]:
-    selection = select(sample, frame, kernel, Options(**options))
-    return selection, Model(sample, selection.bandwidth, kernel, True, frame.jacobian)
-
-
-def _finish(
-    selection: Selection | None,
-    model: Model,
+def _fit(
+    sample: Sample,
     frame: Frame,
+    kernel: Kernel,
+    bandwidth: Options | ArrayLike,
     adaptive: bool | str,
     adjust: ArrayLike,
-    guard: bool,
 ) -> KDE:
-    unadjusted, adapted = model, None
+    selection = split = copies = request = None
+    options = bandwidth if isinstance(bandwidth, Options) else None
+    is_default = options is not None and options.criterion == "auto" and options.guard
+    if options is None:
+        model = read_model(sample, frame, bandwidth, kernel)
+    else:
+        request, plan = prepare(sample, frame, kernel, options, parts=is_default and bool(adaptive))
+        selection = select(sample, frame, request, plan)
+        model = Model(sample, selection.bandwidth, kernel, True, frame.jacobian)
+    if adaptive:
+        if request is None or not is_default:
+            shape = (
+                {} if options is None else {"structure": options.structure, "floor": options.floor}
+            )
+            request, plan = prepare(sample, frame, kernel, Options(**shape), parts=True)
+        split = choose_parts(model, request, plan, always=adaptive != "auto", given=not is_default)
+    if request is not None and (is_default or adaptive):
+        copies = jax.tree.map(lambda a: trim(a, (len(sample.rows),)), copies_in(request.survey))
+
     if not (isinstance(adjust, float) and adjust == 1):
-        model = dataclasses.replace(model, bandwidth=rescale(model.bandwidth, adjust))
-    if guard:  # A raw descent may collapse, and says so in its status.
+        model, split = model.widened(adjust), split and split.widened(adjust)
+    if options is None or options.guard:  # A raw descent may collapse, and says so in its status.
         model, frame = resolved(model, frame)
     model.check_images()
-    if adaptive:
-        ties = selection and selection.ties
-        copies = ties.copies if ties else np.ones(())
-        sample, adapted = adapt(unadjusted, copies, always=adaptive != "auto")
-        model = dataclasses.replace(model, sample=sample)
-    return KDE(selection, jax.tree.map(to_device, model), frame, adapted)
+    model, split, copies = jax.tree.map(to_device, (model, split, copies))
+    return KDE(selection, model, frame, split, copies)
 
 
 def _read_adaptive(
@@ -134,7 +142,7 @@ def _read_adaptive(
     """False in place of "auto", unless the bandwidth is left to the default too."""
     if isinstance(adaptive, bool | np.bool_):
         if adaptive and scales is not None:
-            raise ValueError("adaptive=True chooses the scales; leave out one or the other.")
+            raise ValueError("adaptive=True chooses the widths; leave out scales, or adaptive.")
         return bool(adaptive)
     if not isinstance(adaptive, str) or adaptive != "auto":
         raise ValueError(f"adaptive must be True, False or 'auto', not {adaptive!r}.")

@@ -16,7 +16,8 @@ from jaxkde._density.cdf import probability, quantile
 from jaxkde._density.draw import draw
 from jaxkde._density.evaluate import evaluate, quick_density
 from jaxkde._density.grid import Grid
-from jaxkde._density.levels import hdr_levels
+from jaxkde._density.kernels import parts_of
+from jaxkde._density.levels import hdr_levels, padded_copies
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import density, score
 from jaxkde._density.tabulate import make_grid
@@ -24,7 +25,6 @@ from jaxkde._engines.choice import check_fft
 from jaxkde._inputs.arrays import (
     ArrayLike,
     check_choice,
-    inspect,
     on_host,
     read_alpha,
     read_probabilities,
@@ -34,13 +34,14 @@ from jaxkde._inputs.arrays import (
 from jaxkde._inputs.bounds import bounds_as_given
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.frame import Frame, check_single, read_points
-from jaxkde._inputs.padding import draws
+from jaxkde._inputs.padding import draws, trim
 from jaxkde._inputs.sample import check_two_rows, shares
 from jaxkde._kernels import BY_NAME, GAUSSIAN
 from jaxkde._numerics.factors import deviations
 from jaxkde._numerics.lanes import any_lane
 from jaxkde._numerics.pytrees import pytree
-from jaxkde._numerics.tracing import Numeric, check_eager, is_traced
+from jaxkde._numerics.tracing import Numeric, check_eager, holds_values, is_traced
+from jaxkde._parts.split import Split, unfolded
 from jaxkde._printing import describe
 from jaxkde._questions.modes import Modes, find_modes
 from jaxkde._questions.moments import is_plain, moments
@@ -48,10 +49,11 @@ from jaxkde._questions.probability import box_cost, box_probability, read_sides
 from jaxkde._questions.region import Region
 from jaxkde._selection.result import Selection
 from jaxkde._stored.density import unpack, upgrade
+from jaxkde._survey.survey import Copies, copies_in, survey
 
 # The work for each row and point, as a multiple of the density's. It sets how far to pad.
 _CDF_COST, _QUANTILE_COST, _BAND_COST = 4, 128, 128
-_DRAW_COST = 128
+_DRAW_COST = _SURVEY_COST = 128
 
 T = TypeVar("T")
 
@@ -68,17 +70,20 @@ class KDE:
     selection: Selection | None
     _held: Model
     _frame: Frame
-    # Where `fit` decided for itself: whether it adapted. If not, the scales are all 1.
-    _adapted: Numeric | None = None
+    _split: Split | None = None  # Where `fit` looked for parts,
+    _copies: Copies | None = None  # and where it looked for copies.
 
     @property
     def bandwidth(self) -> Array:
-        """The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance."""
+        """The kernel's standard deviation (scalar or (d,)) or its (d, d) covariance.
+
+        It is the one that was given or selected for all the rows. `parts` may each have another.
+        """
         return self._held.bandwidth
 
     @property
     def scales(self) -> Array:
-        """(n,): row i has the kernel scales[i]² H. They are ones for an estimate of one width."""
+        """(n,): row i has the kernel scales[i]² H. They are ones unless `fit` was given them."""
         sample = self._held.sample
         ones = np.ones(sample.rows.shape[:-1], self.bandwidth.dtype)
         return to_device(ones) if sample.scales is None else sample.scales
@@ -86,7 +91,7 @@ class KDE:
     @property
     def data(self) -> Numeric:
         """The rows, in your units. They are NumPy's float64 if they were centred to keep digits."""
-        return self._frame.read_back(self._held.sample.unmoved.rows)
+        return self._frame.read_back(self._held.sample.rows)
 
     @property
     def weights(self) -> Array:
@@ -108,15 +113,33 @@ class KDE:
 
     @property
     def centres(self) -> Numeric:
-        """Where the kernels are: at the `data`, unless the estimate is adaptive."""
-        return self._frame.read_back(self._held.sample.rows)
+        """The `data`; or for an adaptive estimate pickled by 0.2.0, where it moved them to."""
+        held = self._held
+        if held.blocks is None or held.sample.scales is None:
+            return self.data
+        return self._frame.read_back(held.blocks.centres[..., 0, :, :])
+
+    @property
+    def parts(self) -> tuple[tuple[float, "KDE"], ...]:
+        """(share, estimate) for each part, the heaviest first. Eager only.
+
+        Each has one bandwidth, and this density is the sum of theirs, each times its share.
+
+        >>> import jaxkde
+        >>> [round(share, 2) for share, _ in jaxkde.fit(jaxkde.datasets.faithful()).parts]
+        [0.64, 0.35, 0.0, 0.0]
+        """
+        check_eager(self, "parts")
+        if self._single().blocks is None:
+            return ((1.0, self),)
+        return tuple((share, KDE(None, part, self._frame)) for share, part in parts_of(self._model))
 
     def pdf(self, points: ArrayLike, *, method: str = "exact") -> Array:
         """The density at `points`. See `jaxkde.pdf`."""
         check_choice("method", method, ("exact", "fft"))
         y = read_points(points, self._frame)
         if method == "fft":
-            check_fft(self._model.d)
+            check_fft(self._held.d)
             return self._ask(lambda model: quick_density(y, model))
         return self._at(functools.partial(density, log=False), y)
 
@@ -144,7 +167,7 @@ class KDE:
         >>> round(jaxkde.fit([[0.0, 0.0]], [[1.0, 0.5], [0.5, 1.0]]).probability(0, None).item(), 4)
         0.3333
         """
-        model = self._single()
+        model = self._one()
         if model.kernel != GAUSSIAN and model.d > 1:
             raise model.kernel.cannot("probability for several columns")
         return self._at(box_probability, read_sides(low, high, self._frame), box_cost(model))
@@ -236,9 +259,7 @@ class KDE:
         >>> round(kde.conditional(0, 2.0).quantile(0.5).item(), 3)
         1.0
         """
-        model = self._single()
-        adapted = self._adapted if model is self._held else None
-        return KDE(None, *slices.conditional(model, self._frame, dims, values), adapted)
+        return KDE(None, *slices.conditional(self._single(), self._frame, dims, values))
 
     def grid(
         self,
@@ -271,10 +292,11 @@ class KDE:
 
         With `log`, it is the level of `logpdf`. Without, a level that would underflow is an error.
         """
-        model = self._single()
+        model = self._one()
         check_two_rows(model.sample, "hdr_levels")
         p = read_probabilities(probs, "probs", model.bandwidth.dtype)
-        return self._ask(lambda model: hdr_levels(p, model, log=log))
+        copies = self._row_copies
+        return self._ask(lambda model: hdr_levels(p, model, copies, log=log))
 
     def band(self, key: Array, points: ArrayLike, *, alpha: ArrayLike = 0.05) -> Band:
         """A band that holds the true density at all of `points` with probability about 1 − α.
@@ -282,7 +304,7 @@ class KDE:
         Its `estimate` is the debiased one, f̂ − ½ tr(H ∇²f̂), which may dip below zero. Its width
         follows the root of the density. Gaussian kernel only, and no bounds or periods.
         """
-        model = self._single()
+        model = self._one()
         if model.kernel != GAUSSIAN:
             raise model.kernel.cannot("band")
         if (bounds := model.sample.bounds) is not None and not bounds.reflected:
@@ -295,38 +317,71 @@ class KDE:
         if model.sample.groups is not None:
             check_two_rows(model.sample, "band")
         y, level = read_points(points, self._frame), read_alpha(alpha)
-        band = functools.partial(confidence_band, key, selected=self.selection is not None)
-        return self._at(lambda y, model: band(y, level, model), y, _BAND_COST, (key, level))
+        copies, selected = self._row_copies, self.selection is not None
+
+        def band(y: Array, model: Model) -> Band:
+            return confidence_band(
+                key, y, level, model, padded_copies(copies, model), selected=selected
+            )
+
+        return self._at(band, y, _BAND_COST, (key, level, copies))
 
     def __repr__(self) -> str:
-        return describe(self._held, self._frame, self.selection, self._adapted)
+        is_single = holds_values(self._held) and self._held.sample.rows.ndim == 2
+        is_whole = is_single and (self._split is None or self._split.in_parts.dtype == bool)
+        model = self._model if is_whole else self._held  # A gradient holds no flags.
+        return describe(model, self._frame, self.selection)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Opens formats 1 and 2, which name this class. Later ones go through `_stored.loader`."""
         self.__init__(*unpack(upgrade(state)))  # type: ignore[misc]
 
-    @functools.cached_property
+    @property
     def _model(self) -> Model:
-        """Without scales, if they are known to be all 1."""
-        unneeded = self._adapted is not None and inspect(lambda _, a: not a.any(), self._adapted)
-        return self._held.of_one_width if unneeded else self._held
+        """With its kernels laid out, unless it is known to have one H."""
+        return self._kept("_laid_out", lambda: unfolded(self._held, self._split))
+
+    @property
+    def _row_copies(self) -> Copies:
+        def look() -> Copies:
+            sample, n = self._held.padded(_SURVEY_COST).sample, len(self._held.sample.rows)
+            found = survey(sample, self._held.jacobian, copies=True, parts=False)
+            return jax.tree.map(lambda a: trim(a, (n,)), copies_in(found))
+
+        return self._copies or self._kept("_surveyed", look)
+
+    def _kept(self, name: str, compute: Callable[[], T]) -> T:
+        """Computed once; but a traced result must not outlive its transform."""
+        if name in vars(self):
+            return vars(self)[name]
+        result = jax.tree.map(to_device, compute())
+        if not is_traced(result):
+            vars(self)[name] = result
+        return result
 
     def _ask(self, question: Callable[[Model], T]) -> T:
-        """Under a transform too, an estimate that did not adapt takes the routes for one width."""
-        if not is_traced(self._adapted):
+        """Under a transform too, an estimate with one H takes the routes for that."""
+        if self._split is None or not is_traced(self._split.in_parts):
             return question(self._model)
-        adaptive, fixed = (lambda m=m: question(m) for m in (self._held, self._held.of_one_width))
-        needed = any_lane(self._adapted)
+        whole, needed = (
+            dataclasses.replace(self._held, atoms=self._split.atoms),
+            any_lane(self._split.in_parts),
+        )
         if is_traced(needed):
-            return jax.lax.cond(needed, adaptive, fixed)
-        return adaptive() if needed else fixed()
+            return jax.lax.cond(needed, lambda: question(self._model), lambda: question(whole))
+        return question(self._model if needed else whole)
 
     def _marginal(self, kept: list[int]) -> "KDE":
-        return KDE(None, *slices.marginal(self._held, self._frame, kept), self._adapted)
+        return KDE(None, *slices.marginal(self._model, self._frame, kept))
 
     def _single(self) -> Model:
         check_single(self._frame)
         return self._model
+
+    def _one(self) -> Model:
+        """`_single`, for a check that needs no kernels."""
+        check_single(self._frame)
+        return self._held
 
     def _at(
         self,
@@ -344,8 +399,8 @@ class KDE:
         return moments(model.padded(1 if is_plain(model) else 1024), self._frame)
 
     def _check_one_column(self, operation: str) -> None:
-        if self._single().d > 1:
+        if self._one().d > 1:
             raise ValueError(f"{operation} is for one column; take kde.marginal(k) first.")
 
     def _in_data_units(self, values: Array) -> Array:
-        return self._frame.absolute(values, lambda: deviations(self._model.factor))
+        return self._frame.absolute(values, lambda: deviations(self._held.factor))

@@ -15,7 +15,7 @@ from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.programs import compiled
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.reference import oversmoothed_ratio
-from jaxkde._summary.spread import robust_root
+from jaxkde._survey.spread import robust_root
 
 
 def lscv(

@@ -6,13 +6,10 @@ import numpy as np
 from scipy import linalg
 
 import jaxkde
-from jaxkde._engines.choice import EXACT
 from jaxkde._inputs.sample import read_sample
-from jaxkde._selection.anchor import anchor
-from jaxkde._selection.descent import Method
-from jaxkde._selection.plan import Plan, Request
+from jaxkde._kernels import GAUSSIAN
 from jaxkde._selection.problem import pose
-from jaxkde._selection.structure import Structure
+from jaxkde._selection.select import Options, prepare
 
 DATA = Path(__file__).parent / "data"
 REFERENCE = json.loads((DATA / "reference.json").read_text())
@@ -54,14 +51,9 @@ def metropolis(steps, rng):
 
 def anchor_of(data, weights=None):
     """The covariance that shapes the default's bandwidth and the plug-in's pilots."""
-    root = np.asarray(_anchor(read_sample(data, weights)[0]), float)
+    request, plan = prepare(*read_sample(data, weights), GAUSSIAN, Options(), parts=True)
+    root = np.asarray(pose(request, plan, untie=True).anchor, float)
     return root @ root.T
-
-
-def _anchor(sample):
-    structure = Structure("full", sample.rows.shape[1])
-    plan = Plan("auto", EXACT, Method(structure), True, 1.0, False)
-    return anchor(pose(Request(sample, None, None), None, plan, untie=True), plan)
 
 
 def random_covariance(rng, d):

@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose
 from jaxkde._numerics.order import quantiles
 from jaxkde._selection.limits import widen
 from jaxkde._selection.structure import Structure
-from jaxkde._summary.tally import tally
-from jaxkde._summary.ties import find_atoms, find_rounding
+from jaxkde._survey.columns import describe_columns
 
 
 @pytest.mark.slow
@@ -42,9 +41,8 @@ def test_quartiles_match_numpy(rng, dtype):
 def test_rounding_step(rng, dtype):
     x = rng.normal(size=50_000)
     blurred = np.round(x, 1) + 1e-8 * rng.normal(size=x.shape)
-    columns = jnp.asarray(np.stack([np.round(x, 2), blurred, x]))
-    values = tally(columns, jnp.ones_like(columns[0]), None)
-    step, regular, _ = find_rounding(values, find_atoms(values), jnp.ones(3))
+    columns, ones = np.array([np.round(x, 2), blurred, x], dtype), np.ones(len(x), dtype)
+    step, regular = describe_columns(np, columns, ones / len(x), ones, None)[2:4]
     assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
     assert regular.tolist() == [True, True, False]
 

@@ -139,3 +139,13 @@ def test_a_later_pickle_format_is_refused():
 def test_a_copy_of_a_coarse_grid_keeps_its_rows(duplicate):
     kde = jaxkde.fit(FRAME.wait, 0.1)
     assert_allclose(duplicate(kde.grid(16)).interpolate(70), duplicate(kde).pdf(70), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["skewed", "bounded", "log", "one width", "conditional"])
+def test_adaptive_estimates_of_the_fifth_format_give_the_same_answers(name):
+    old = stored("adaptive-format-5.pickle")[name]
+    for kde in old["kde"], pickle.loads(pickle.dumps(old["kde"])):
+        assert ("adaptive" in repr(kde)) == (name != "one width")
+        assert_allclose(kde.logpdf(old["points"]), old["logpdf"], rtol=1e-5)
+        assert_allclose(kde.mean(), old["mean"], rtol=1e-5)
+        assert_allclose(kde.hdr_levels(0.8, log=True), old["level"], rtol=1e-4)

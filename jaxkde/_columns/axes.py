@@ -8,10 +8,7 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, constant
@@ -42,7 +39,7 @@ class Axis:
         return xp.zeros_like(z)
 
     @staticmethod
-    def straighten(z: Array) -> Array:
+    def straighten(xp: Any, z: Numeric) -> Numeric:
         """x, but for a shift and that constant."""
         return z
 
@@ -80,8 +77,8 @@ class Log(Axis):
         return -z
 
     @staticmethod
-    def straighten(z: Array) -> Array:
-        return jnp.exp(z)
+    def straighten(xp: Any, z: Numeric) -> Numeric:
+        return xp.exp(z)
 
 
 class Logit(Axis):
@@ -106,8 +103,8 @@ class Logit(Axis):
         return 2 * xp.logaddexp(z / 2, -z / 2)
 
     @staticmethod
-    def straighten(z: Array) -> Array:
-        return jax.nn.sigmoid(z)
+    def straighten(xp: Any, z: Numeric) -> Numeric:
+        return 1 / (1 + xp.exp(-z))
 
     @property
     def log_unit(self) -> float:
@@ -136,11 +133,11 @@ class Jacobian:
         slopes = [BY_NAME[name].log_slope(xp, z[k]) for k, name in enumerate(self.names)]
         return xp.stack(slopes) + constant(self.log_unit)[:, None]
 
-    def straighten(self, y: Array) -> Array:
+    def straighten(self, xp: Any, y: Numeric) -> Numeric:
         """The columns in the user's units, but for a shift."""
         z = y + constant(self.origin)[:, None]
-        x = jnp.stack([BY_NAME[name].straighten(z[k]) for k, name in enumerate(self.names)])
-        return jnp.where(jnp.isinf(y), y, x * jnp.exp(-constant(self.log_unit))[:, None])
+        x = xp.stack([BY_NAME[name].straighten(xp, z[k]) for k, name in enumerate(self.names)])
+        return xp.where(xp.isinf(y), y, x * xp.exp(-constant(self.log_unit))[:, None])
 
     @property
     def is_curved(self) -> np.ndarray:

@@ -6,7 +6,6 @@ follows its mean, and that of its square root does not. The band is even on that
 
 import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from jax import Array
 
 from jaxkde._band import Band
 from jaxkde._columns.bounds import locate
+from jaxkde._density.held_out import own_mass
+from jaxkde._density.mix import mix, of_kernels
 from jaxkde._density.model import Model
 from jaxkde._inputs.groups import weight_across_groups
 from jaxkde._numerics import chunks
@@ -27,6 +28,7 @@ from jaxkde._pairs.cross import weighted_sum
 from jaxkde._pairs.points import Points
 from jaxkde._pairs.reduction import reduce_pairs
 from jaxkde._pairs.schedule import Sums
+from jaxkde._survey.survey import Copies
 
 _REPLICATES = 1024
 # In rows. Added under the root, as in Anscombe's transform, it steadies the noise of small counts.
@@ -35,31 +37,46 @@ _OFFSET = 3.0
 
 @compiled("selected")
 def confidence_band(
-    key: Array, points: Array, alpha: Array, model: Model, *, selected: bool
+    key: Array, points: Array, alpha: Array, model: Model, copies: Copies, *, selected: bool
 ) -> Band:
-    adapted = model.sample.observed is not None and (jnp.asarray(model.sample.scales) != 1).any()
-    chosen = jnp.asarray(adapted, model.bandwidth.dtype) + selected
+    chosen = _is_adapted(model).astype(model.bandwidth.dtype) + selected
     model = _undersmoothed(model)
     x, w, _, factor, ok = cleaned = model.cleaned(points)
     if points.size == 0:
         return Band(*[jnp.zeros(points.shape[:-1], w.dtype)] * 3)
     y, centre = points.reshape(-1, model.d).T * poison(ok, w.dtype), common_offset(x, w)
     usable = jnp.isfinite(y).all(0) | ~ok
-    u, v = (locate(z, centre, factor, None)[0] for z in (x, jnp.where(usable[None], y, centre)))
+    at, d = jnp.where(usable[None], y, centre), model.d
+    weight, share = own_mass(copies, model, cleaned)
+    debiased = functools.partial(_debiased, d)
 
-    if (scales := model.cleaned_scales(cleaned)) is not None:
-        u = jnp.concatenate([u, 1 / scales[None]])
-    debiased = functools.partial(_debiased, model.d)
-    estimate = weighted_sum(debiased, Points(v), Points(u), w)
-    step = _step(v, u, cleaned.w, model)
-    plain = weighted_sum(functools.partial(_gaussian, model.d), Points(v), Points(u), w)
+    def frame(block: Model, at: Array) -> tuple[Array, Array, Array, Array]:
+        """Its kernels and the points in its units, its weights, and its peak over the one H's."""
+        own = block.cleaned(points)
+        u, v = (locate(z, centre, own.factor, None)[0] for z in (own.x, at))
+        if (scales := block.cleaned_scales(own)) is not None:
+            u = jnp.concatenate([u, 1 / scales[None]])
+        return u, v, own.w, jnp.exp(log_peak(own.factor) - log_peak(factor))
+
+    def sums(block: Model, k: Array | None) -> tuple[Array, ...]:
+        u, v, mass, peak = frame(block, at)
+        heights = (
+            peak * of_kernels(weight * share, model, k, w.max()) * (u[d] ** d if len(u) > d else 1)
+        )
+        terms = [(debiased, 1), (functools.partial(_gaussian, d), 1)]
+        terms += [(functools.partial(_nearby, d), a) for a in (heights / w.max(), 1)]
+        return tuple(peak * weighted_sum(f, Points(v), Points(u), mass * a) for f, a in terms)
+
+    estimate, plain, tall, near = mix(sums, model)
+    # The variance over the mean: ∫K² times the mean height of the kernels nearby.
+    roughness, tiny = 2 ** (-d / 2) * (1 + d / 2 + d * (d + 2) / 16), jnp.finfo(w.dtype).tiny ** 0.5
+    step = roughness * w.max() * jnp.maximum(divide(tall, jnp.maximum(near, tiny)), tiny)
     noise_scale = step * jnp.sqrt(plain / step + _OFFSET)
-    # The signs of c observations add up to about √c of one.
-    noise = w if (c := model.sample.counts) is None else w / jnp.sqrt(jnp.maximum(c, 1))
-    rows = u, noise, jnp.arange(len(w))
+    # Copies share a sign, and the signs of c independent draws add up to about √c of one.
+    noise, number = jnp.sqrt(share), copies.labels
     if (groups := model.sample.groups) is not None:
-        # A group shares one sign. The root is Bessel's correction, for few groups.
-        rows = u, w / jnp.sqrt(weight_across_groups(w, groups)), groups
+        # So does a group. The root is Bessel's correction, for few groups.
+        noise, number = share / jnp.sqrt(weight_across_groups(w, groups)), groups
     # The key passes through the reduction as plain numbers.
     words, kind = jax.random.key_data(key), jax.random.key_impl(key)
 
@@ -68,12 +85,16 @@ def confidence_band(
         signs = _signs(jax.random.wrap_key_data(words, impl=kind), number, w.dtype)
         return Sums(to_b=dot(signs.T, w[:, None] * (debiased(u, v) - mean[None])))
 
-    def largest_deviation(block: tuple[Array, Array, Array]) -> Array:
-        each = reduce_pairs(deviations, rows, block[:2], words, depth=4).to_b
-        return (jnp.abs(each) * block[2][None]).max(1)
+    def largest_deviation(some: tuple[Array, Array, Array]) -> Array:
+        def of_block(block: Model, k: Array | None) -> Array:
+            u, v, mass, peak = frame(block, some[0])
+            rows = u, mass * of_kernels(noise, model, k, 0), of_kernels(number, model, k, 0)
+            return peak * reduce_pairs(deviations, rows, (v, some[1] / peak), words, depth=4).to_b
 
-    blocks = chunks.split((v, estimate, usable / noise_scale), -(-len(estimate) // 1024))
-    largest = chunks.each(largest_deviation, blocks).max(0)
+        return (jnp.abs(mix(of_block, model)) * some[2][None]).max(1)
+
+    pieces = chunks.split((at, estimate, usable / noise_scale), -(-len(estimate) // 1024))
+    largest = chunks.each(largest_deviation, pieces).max(0)
     alpha = alpha * poison((alpha > 0) & (alpha < 1), w.dtype)
     peak = jnp.exp(log_peak(factor))
     half = jnp.quantile(largest, 1 - alpha) * poison(~jnp.isnan(alpha), w.dtype) / 2
@@ -83,7 +104,7 @@ def confidence_band(
         return step * (jnp.maximum(root + by, 0) ** 2 - _OFFSET)
 
     # Debiasing deepens a chance gap, so the upper limit starts from the higher curve. It also lifts
-    # a chance clump, and the more so if the bandwidth or the scales were chosen in view of that.
+    # a chance clump, and the more so if the bandwidth or the parts were chosen in view of that.
     lower = moved(estimate - chosen / 2 * jnp.maximum(estimate - plain, 0), -half)
     upper = moved(jnp.maximum(estimate, plain), half)
     limits = estimate, jnp.minimum(jnp.maximum(lower, 0), estimate), upper
@@ -91,35 +112,26 @@ def confidence_band(
     return Band(*(model.in_users_units(curve, y).reshape(points.shape[:-1]) for curve in curves))
 
 
+def _is_adapted(model: Model) -> Array:
+    """Under a transform, an estimate of one H may have blocks too, but has no wide part."""
+    return jnp.array(False) if model.blocks is None else model.blocks.used[-1]
+
+
 def _undersmoothed(model: Model) -> Model:
-    """Without an adaptive estimate's shifts, or the widening at its peaks that they allowed."""
-    if model.sample.observed is None:
+    """Without the shrinking of any parts, or the widening that it allowed."""
+    if (blocks := model.blocks) is None:
         return model
-    variances = (model.typical_scale * jnp.asarray(model.scales)) ** 2
-    scales = jnp.sqrt(variances - variances.min() + 1)
+    centres = jnp.where(blocks.row[..., None] < 0, blocks.centres, model.sample.rows[blocks.row])
+    H = blocks.bandwidths / (blocks.widening[:, :, None] * blocks.widening[:, None])
     return dataclasses.replace(
-        model, sample=dataclasses.replace(model.sample.unmoved, scales=scales)
+        model, blocks=dataclasses.replace(blocks, centres=centres, bandwidths=H)
     )
 
 
-def _step(v: Array, u: Array, w: Array, model: Model) -> Array:
-    """At the points v, the variance over the mean: ∫K² times the mean height of the rows nearby."""
-    d, counts = model.d, model.sample.counts
-    roughness = 2 ** (-d / 2) * (1 + d / 2 + d * (d + 2) / 16)
-    height = w if counts is None else w / jnp.maximum(counts, 1)
-    height = height * u[d] ** d if len(u) > d else height
-    if model.sample.weights is None and len(u) == d:
-        return roughness * height.max()
-
-    def nearby(a: Array, b: Array) -> Array:
-        """It has a long tail, so that a point in a gap takes after the rows that it is nearest."""
-        sharpness, r2 = _scaled_distance(d, a, b, FAR)
-        return sharpness**d * (1 + r2 / (d + 4)) ** (-(d + 4) / 2)
-
-    tallest = jax.lax.stop_gradient(height.max())
-    total, mass = (weighted_sum(nearby, Points(v), Points(u), w * a) for a in (height / tallest, 1))
-    tiny = math.sqrt(jnp.finfo(w.dtype).tiny)
-    return roughness * tallest * jnp.maximum(divide(total, jnp.maximum(mass, tiny)), tiny)
+def _nearby(d: int, a: Array, b: Array) -> Array:
+    """It has a long tail, so that a point in a gap takes after the rows that it is nearest."""
+    sharpness, r2 = _scaled_distance(d, a, b, FAR)
+    return sharpness**d * (1 + r2 / (d + 4)) ** (-(d + 4) / 2)
 
 
 def _scaled_distance(d: int, a: Array, b: Array, most: float = 1e4) -> tuple[Array | int, Array]:

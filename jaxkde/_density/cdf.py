@@ -8,7 +8,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import Image, image_counts, over_images
-from jaxkde._density.model import Cleaned, Model
+from jaxkde._density.mix import each_block, mix
+from jaxkde._density.model import Model
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, deviations
 from jaxkde._numerics.linalg import divide
@@ -28,13 +29,15 @@ def probability(points: Array, model: Model, *, upper: bool) -> Array:
     if points.size == 0:
         return jnp.zeros(points.shape[:-1], cleaned.x.dtype)
     y = points.reshape(1, -1) * poison(cleaned.ok, cleaned.x.dtype)
-    low, high = _support(model, cleaned)
+    low, high = _support(model)
     below, above = y[0] <= low, y[0] >= high
     inner = jnp.where(
         below | above | (jnp.isnan(y[0]) & cleaned.ok), common_offset(cleaned.x, cleaned.w)[0], y[0]
     )
-    value = _mass(inner, jnp.full(len(inner), upper), model, cleaned)
-    value = jnp.where(below | above, below if upper else above, jnp.where(value > 1, 1, value))
+    value, whole = _mass(inner, jnp.full(len(inner), upper), model), _atom_masses(model)
+    value = jnp.where(below | above, (below if upper else above) * (1 - whole.sum()), value)
+    value += _on_atoms(y[0], jnp.full(len(inner), upper), whole, model)
+    value = jnp.where(value > 1, 1, value)
     return (value + nan_where_missing(y)).reshape(points.shape[:-1])
 
 
@@ -47,17 +50,18 @@ def quantile(p: Array, model: Model) -> Array:
         return jnp.zeros(p.shape, dtype)
     valid = ((p >= 0) & (p <= 1)).ravel()
     level = p.ravel() * poison(valid & cleaned.ok, dtype)
-    low, high = _support(model, cleaned)
+    low, high = _support(model)
     end = (level == 0) | (level == 1)
     inner = jnp.where(end | ~valid, 0.5, level)
     upper = inner > 0.5  # 1 − p is exact there, and the upper tail keeps its digits.
+    whole = _atom_masses(model)
 
-    def excess(x: Array, cleaned: Cleaned = cleaned, inner: Array = inner) -> Array:
-        mass = _mass(x, upper, model, cleaned)
+    def excess(x: Array, model: Model = model, inner: Array = inner, whole: Array = whole) -> Array:
+        mass = _mass(x, upper, model) + _on_atoms(x, upper, whole, model)
         return jnp.where(upper, (1 - inner) - mass, mass - inner)
 
     def solve(_: object, start: Array) -> Array:
-        fixed, (least, most) = stop_gradient(((cleaned, inner), (low, high)))
+        fixed, (least, most) = stop_gradient(((model, inner, whole), (low, high)))
         root = least_float(lambda x: ~(excess(jnp.clip(x, least, most), *fixed) < 0), start)
         return jnp.clip(root, least, most)
 
@@ -66,11 +70,35 @@ def quantile(p: Array, model: Model) -> Array:
         return change / jnp.where(slope == 0, jnp.inf, slope)  # Flat between compact kernels.
 
     x = jax.lax.custom_root(excess, jnp.zeros_like(inner), solve, divide_by_density)
+    x = jnp.where(model.on_atoms(x[None])[0], stop_gradient(x), x)
     x = jnp.where(end, jnp.where(level == 0, low, high), x)
     return (x + nan_where_missing(level[None])).reshape(p.shape)
 
 
-def _support(model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
+def _atom_masses(model: Model) -> Array:
+    def masses(block: Model, _: Array | None) -> Array:
+        (x, w, *_), atoms = block.cleaned(), model.atoms
+        assert atoms is not None
+        return jnp.where(x == atoms.values.T, w[None], 0).sum(1)
+
+    return jnp.zeros(0, model.bandwidth.dtype) if model.atoms is None else mix(masses, model)
+
+
+def _on_atoms(y: Array, upper: Array, masses: Array, model: Model) -> Array | float:
+    """The point masses at or below each y, or above it where `upper`."""
+    if model.atoms is None:
+        return 0.0
+    return jnp.where((y[None] >= model.atoms.values.T) != upper[None], masses[:, None], 0).sum(0)
+
+
+def _support(model: Model) -> tuple[Array, Array]:
+    log_shares, (low, high) = each_block(lambda block, _: _support_of_kernels(block), model)
+    used = log_shares != -jnp.inf
+    return jnp.where(used, low, jnp.inf).min(), jnp.where(used, high, -jnp.inf).max()
+
+
+def _support_of_kernels(model: Model) -> tuple[Array, Array]:
+    cleaned = model.cleaned()
     reach = jnp.inf if model.kernel == GAUSSIAN else model.reach(cleaned.factor)
     least, most = extent(cleaned.x, cleaned.w)
     low, high = least - reach, most + reach
@@ -82,9 +110,13 @@ def _support(model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
     return low[0], high[0]
 
 
-def _mass(y: Array, upper: Array, model: Model, cleaned: Cleaned) -> Array:
-    """The mass below each y, or above it where `upper`. Each y lies within any bounds."""
-    x, w, bounds, factor, _ = cleaned
+def _mass(y: Array, upper: Array, model: Model) -> Array:
+    """The mass off atoms below each y, or above it where `upper`. Each y lies within any bounds."""
+    return mix(lambda block, _: _mass_of_kernels(y, upper, block), model)
+
+
+def _mass_of_kernels(y: Array, upper: Array, model: Model) -> Array:
+    x, w, bounds, factor, _ = cleaned = model.cleaned(y)
     centre, h, tail = common_offset(x, w)[0], deviations(factor), model.kernel.tail
     side = jnp.where(upper, 1, -1).astype(y.dtype)
 
@@ -92,7 +124,7 @@ def _mass(y: Array, upper: Array, model: Model, cleaned: Cleaned) -> Array:
         far = jnp.abs(x - centre) > FAR * h
         return jnp.where(far, jnp.sign(x) * FAR, divide(jnp.where(far, 0, x - centre), h))
 
-    scales = model.cleaned_scales(cleaned)
+    scales, w = model.cleaned_scales(cleaned), jnp.where(model.on_atoms(x)[0], 0, w)
     rows = Points(
         standard(x[0])[None] if scales is None else jnp.stack([standard(x[0]), 1 / scales])
     )

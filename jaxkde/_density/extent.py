@@ -50,14 +50,13 @@ def default_limits(model: Model, reach: Array | float = MARGIN) -> Array:
     low = (jnp.maximum(lowest, lower - spare) - beyond)[:, None]
     high = (jnp.minimum(highest, upper + spare) + beyond)[:, None]
 
-    if (scales := model.scales) is None:
+    if (sd := model.row_deviations) is None:
         least, most = _extent_within(sample, low, high)
         box = jnp.stack([least - margin, most + margin])
     else:
         # A few very wide kernels are outliers too.
-        usual = quantiles(scales[None], clean(sample)[1], levels[2:3])[0, 0]
-        scales = jnp.minimum(scales, MARGIN * usual)
-        x, own, present = sample.rows.T, margin[:, None] * scales[None], sample.present
+        usual = quantiles(sd, clean(sample)[1], levels[2:3]).T
+        x, own, present = sample.rows.T, reach * jnp.minimum(sd, MARGIN * usual), sample.present
         within = (x >= low) & (x <= high) & (present is None or present[None])
         box = jnp.stack([extent(x - own, within)[0], extent(x + own, within)[1]])
     bounds = sample.bounds

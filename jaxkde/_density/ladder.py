@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._density.mix import mix
 from jaxkde._density.model import Model
 from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.sample import clean
@@ -26,6 +27,10 @@ _FIRST_RUNG = 0.999
 
 def over_rungs(function: Callable[[Model], Array], model: Model, shape: tuple[int, ...]) -> Array:
     """`function(model)`, a density of this shape, from its values for models of one width."""
+    return mix(lambda block, _: _of_block(function, block, shape), model)
+
+
+def _of_block(function: Callable[[Model], Array], model: Model, shape: tuple[int, ...]) -> Array:
     if model.sample.scales is None:
         return function(model)
 
@@ -76,7 +81,7 @@ def _rung(model: Model, k: Array) -> tuple[Model, Array, Array]:
     sample = dataclasses.replace(
         model.sample,
         weights=jnp.where(used, part, w),
-        **dict.fromkeys(("counts", "log_weights", "size", "groups", "scales", "observed")),
+        **dict.fromkeys(("counts", "log_weights", "size", "groups", "scales")),
     )
     bandwidth = rescale(model.bandwidth, first * jnp.exp(_height(k) / 2) * poison(ok, k.dtype))
     return dataclasses.replace(model, sample=sample, bandwidth=bandwidth), part.sum(), used

@@ -6,18 +6,19 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._density.extent import default_limits
-from jaxkde._density.held_out import Groups, find_groups, log_held_out, log_own_height
+from jaxkde._density.held_out import log_held_out, own_mass
 from jaxkde._density.model import Cleaned, Model
-from jaxkde._density.pdf import log_from_others
 from jaxkde._density.tabulate import task_for
 from jaxkde._inputs.arrays import inspect
-from jaxkde._inputs.padding import at_points
+from jaxkde._inputs.padding import at_points, pad
 from jaxkde._lattice import nodes
+from jaxkde._numerics.factors import log_det
 from jaxkde._numerics.hashing import label_rows
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.order import cumulative, quantiles
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, nan_where_missing, poison
+from jaxkde._survey.survey import Copies
 
 # The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14
@@ -28,23 +29,28 @@ _AGREEMENT = 0.02
 _LATTICE_COST, _QUANTILE_COST = 512, 32
 
 
-def hdr_levels(probs: Array, model: Model, *, log: bool) -> Array:
+def hdr_levels(probs: Array, model: Model, copies: Copies, *, log: bool) -> Array:
     n = len(model.sample.rows)
-    plain = model.sample.groups is None and model.sample.scales is None
+    plain = model.sample.groups is None and model.sample.scales is None and model.blocks is None
     exact = n <= _MOST_ROWS or not (model.suits_a_lattice and plain)
     model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
-    groups = find_groups(model.unmoved)
+    copies = padded_copies(copies, model)
 
     def levels(probs: Array) -> Array:
         if exact:
-            logs = _exactly(probs, model, groups)
+            logs = _exactly(probs, model, copies)
         else:
-            logs, pending = _by_fft(probs, model, groups)
-            logs = cond_any(pending, lambda: _exactly(probs, model, groups), logs)
+            logs, pending = _by_fft(probs, model, copies)
+            logs = cond_any(pending, lambda: _exactly(probs, model, copies), logs)
         return logs if log else _in_range(logs)
 
     cost = _QUANTILE_COST * len(model.sample.rows)
     return at_points(levels, probs, probs.shape, cost, model, together=True)
+
+
+def padded_copies(copies: Copies, model: Model) -> Copies:
+    """For a padded model. Its absent rows join the first row, and add no weight to it."""
+    return Copies(*(pad(array, (len(model.sample.rows),), 0) for array in copies))
 
 
 def _in_range(logs: Array) -> Array:
@@ -65,23 +71,25 @@ def _exponentials(logs: Array) -> tuple[Array, Array]:
 
 
 @compiled()
-def _exactly(probs: Array, model: Model, groups: Groups | None) -> Array:
+def _exactly(probs: Array, model: Model, copies: Copies) -> Array:
     cleaned = model.cleaned(least_rows=2)
     chosen: Array | slice = slice(None)
     w = cleaned.w
     if len(w) > _MOST_ROWS:
         # Rows at even steps of the cumulative weight stand in for them all. They are taken in the
         # order of their hashes, which no pattern in the user's order can follow.
-        order = jnp.argsort(label_rows(model.observed(cleaned)))
+        order = jnp.argsort(label_rows(cleaned.x))
         steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
         chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
         w = jnp.full_like(steps, 1 / _MOST_ROWS)
-    logs, copies = _at_rows(chosen, groups, model, cleaned)
-    return _finished(probs, _quantiles(probs, logs, copies, w), cleaned)
+    logs = log_held_out(chosen, copies, model, cleaned)
+    return _finished(
+        probs, _quantiles(probs, logs, w, _draw(copies, model, cleaned), model.d), cleaned
+    )
 
 
 @compiled()
-def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, Array]:
+def _by_fft(probs: Array, model: Model, copies: Copies) -> tuple[Array, Array]:
     """The log levels, and whether the lattice could not give them.
 
     The lattice only finds the row at each level. The density there is then summed exactly.
@@ -96,43 +104,51 @@ def _by_fft(probs: Array, model: Model, groups: Groups | None) -> tuple[Array, A
     lost = jnp.where(inside, 0, w).sum()
     usable = (layout.cell <= 1).all() & (lost <= jnp.minimum(0.002, (1 - probs.max()) / 10))
 
-    def rough_logs() -> tuple[Array, Array]:
+    def rough_logs() -> Array:
         sums = nodes.convolve(task, x.T, w, layout, jnp.where(inside[None], x, task.low[:, None]))
-        own = (w if groups is None else groups.weight) * jnp.exp(log_own_height(model, cleaned))
-        logs = jnp.where(inside & (sums > own), jnp.log(sums - own), -jnp.inf)
-        logs, copies = log_held_out(logs, slice(None), groups, model, cleaned)
-        return logs + model.log_slope(x), copies
+        own = jnp.multiply(*own_mass(copies, model, cleaned))
+        others = sums - own * _own_height(model, cleaned)
+        logs = jnp.where(inside & (others > 0), jnp.log(others), -jnp.inf)
+        return logs - jnp.log1p(-own) + model.log_slope(x)
 
     def levels() -> tuple[Array, Array]:
-        logs, copies = stop_gradient(rough_logs())
-        rough = _quantiles(probs, logs, copies, w)
+        logs = stop_gradient(rough_logs())
+        rough = _quantiles(probs, logs, w, _draw(copies, model, cleaned), model.d)
         chosen = ((logs[None] == rough[:, None]) & (w > 0)[None]).argmax(1)
-        exact = _at_rows(chosen, groups, model, cleaned)[0]
+        exact = log_held_out(chosen, copies, model, cleaned)
         return _finished(probs, exact, cleaned), ~(jnp.abs(exact - rough) < _AGREEMENT).all()
 
     return cond_any(usable, levels, (jnp.zeros(probs.shape, w.dtype), jnp.array(True)))
 
 
-def _at_rows(
-    chosen: Array | slice, groups: Groups | None, model: Model, cleaned: Cleaned
-) -> tuple[Array, Array]:
-    x = model.observed(cleaned)[:, chosen]
-    labels = jnp.arange(len(cleaned.w)) if groups is None else groups.labels
-    if model.sample.groups is not None:
-        labels = jnp.stack([labels, model.sample.groups])
-    others = log_from_others(x, (labels[..., chosen], labels), model, cleaned)
-    logs, copies = log_held_out(others, chosen, groups, model, cleaned)
-    return logs + model.log_slope(x), copies
+def _own_height(model: Model, cleaned: Cleaned) -> Array:
+    """K_H(0)."""
+    profile = model.kernel.height(jnp.zeros_like(cleaned.w[0]), model.d)
+    return profile * jnp.exp(model.kernel.constants(model.d).log_height - log_det(cleaned.factor))
 
 
-def _quantiles(probs: Array, logs: Array, copies: Array, w: Array) -> Array:
+def _draw(copies: Copies, model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
+    """The mean weight of one independent draw, and of the copies in it."""
+    w, counts = cleaned.w, model.sample.counts
+    draw = (w * jnp.multiply(*own_mass(copies, model, cleaned))).sum()
+    alone = (w**2 / (1 if counts is None else jnp.maximum(counts, 1))).sum()
+    return stop_gradient((draw, jnp.maximum(draw - alone, 0)))
+
+
+def _quantiles(probs: Array, logs: Array, w: Array, draw: tuple[Array, Array], d: int) -> Array:
     """The 1 − p quantiles of the logs, flat."""
-    least = jnp.finfo(w.dtype).min
+    least, (one, copies), p = jnp.finfo(w.dtype).min, draw, stop_gradient(probs.ravel())
     # Copies make the quantile's steps coarse. One step down keeps the region from covering less.
-    outside = stop_gradient(1 - probs.ravel() * (1 + (w * copies).sum()))
+    outside = jnp.append(jnp.clip(1 - p * (1 + copies), 1e-30, 1 - 1e-6), 0.5)
     finite = jnp.where(logs == -jnp.inf, least, logs)
-    levels = quantiles(finite[None], w, jnp.clip(outside, 1e-30, 1 - 1e-6))[:, 0]
-    return jnp.where(levels == least, -jnp.inf, levels)
+    levels = quantiles(finite[None], w, outside)[:, 0]
+    levels, median = levels[:-1], levels[-1]
+    # A fresh row falls below the lowest of n with chance 1/(n + 1). For a smaller chance the level
+    # goes on down, as a power of it: a spread from few rows gives tails like Student's.
+    rarer = jnp.maximum(one / (1 + one) / jnp.maximum(1 - p, 1e-9), 1)
+    depth = jnp.where((rarer > 1) & (levels > least), median - levels + d, 0)
+    power = 1 / jnp.log1p(1 / one) + jnp.minimum(d * one, 1)
+    return jnp.where(levels == least, -jnp.inf, levels - depth * (rarer**power - 1))
 
 
 def _finished(probs: Array, levels: Array, cleaned: Cleaned) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from jaxkde._density.evaluate import log_density
 from jaxkde._density.extent import MARGIN, default_size
 from jaxkde._density.grid import Grid
+from jaxkde._density.kernels import kernels_of
 from jaxkde._density.model import Model
 from jaxkde._density.tabulate import make_grid, place_limits
 from jaxkde._inputs.arrays import cast
@@ -20,7 +21,7 @@ from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.weights import draw_rows
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import FAR, widths
+from jaxkde._numerics.factors import FAR
 
 # For one and two columns: the step between nodes that is wanted, in bandwidths; and the fewest and
 # the most nodes on an axis.
@@ -89,12 +90,18 @@ def surface_of_region(model: Model, log_level: float) -> Surface:
 
 def _whole(model: Model, log_level: float) -> tuple[np.ndarray, float]:
     """Limits that take in every row's kernel down to this level; and its reach, in deviations."""
-    rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
-    present = slice(None) if weights is None else weights > 0
-    x, scales = rows[present].astype(float), _scales(model)[present, None]
+    x, _, _, sd = kernels_of(model)
     reach = _reach(model, np.stack([x.min(0), x.max(0)]), log_level)
-    margin = reach * widths(np.asarray(model.bandwidth, float), model.d)[1] * scales
-    box = np.stack([(x - margin).min(0), (x + margin).max(0)])
+    box = np.stack([(x - reach * sd).min(0), (x + reach * sd).max(0)])
+    if model.blocks is not None:  # A deep level may be that of the wide parts.
+        H, middle = (
+            np.asarray(a[-1], float) for a in (model.blocks.bandwidths, model.blocks.centres)
+        )
+        wide = np.sqrt(H.diagonal()) * np.array([[-1], [1]])
+        depth = float(_logs(model, middle[:1] + wide).max()) - log_level
+        if depth > -0.5:
+            wide = middle[0] + wide * math.sqrt(2 + 2 * min(depth, FAR))
+            box = np.stack([np.minimum(box[0], wide[0]), np.maximum(box[1], wide[1])])
     if (bounds := jax.device_get(model.sample.bounds)) is None:
         return box, reach
     ends = np.array([bounds.low, bounds.high], float)
@@ -105,7 +112,7 @@ def _reach(model: Model, box: np.ndarray, log_level: float) -> float:
     """In deviations. A deep level lies many bandwidths from the rows that it surrounds."""
     if model.kernel != GAUSSIAN:
         return max(MARGIN, 1.01 * model.kernel.constants(model.d).reach)
-    width = widths(np.asarray(model.bandwidth, float), model.d)[0] * _scales(model).min()
+    width = kernels_of(model).sections.min(0)
     log_peak = _log_slope(model, list(box.T)).max() - np.log(math.sqrt(2 * math.pi) * width).sum()
     return max(MARGIN, math.sqrt(2 * np.clip(log_peak - log_level, 0, FAR)))
 
@@ -133,7 +140,7 @@ def _log_slope(model: Model, axes: list[np.ndarray]) -> np.ndarray:
 def _view(model: Model, limits: BoxLike, reach: float) -> np.ndarray:
     """A grid's limits. Those left to the default also take in any peak among the rows beyond."""
     box = place_limits(model, own_frame(model), limits, reach)
-    rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
+    rows, weights, _, sd = kernels_of(model)
     drawn = np.unique(draw_rows(len(rows), weights, _DRAWS // 4))
     x = rows[drawn]
     if ((x >= box[0]) & (x <= box[1])).all():
@@ -141,8 +148,7 @@ def _view(model: Model, limits: BoxLike, reach: float) -> np.ndarray:
     logs = _logs(model, x)
     is_peak = logs > logs.max() + math.log(_PEAK)
     peaks = x[is_peak].astype(float)
-    sd = widths(np.asarray(model.bandwidth, float), model.d)[1]
-    margin = reach * sd * _scales(model)[drawn][is_peak].max()
+    margin = reach * sd[drawn][is_peak].max(0)
     wider = np.stack(
         [np.fmin(box[0], peaks.min(0) - margin), np.fmax(box[1], peaks.max(0) + margin)]
     )
@@ -154,16 +160,11 @@ def _view(model: Model, limits: BoxLike, reach: float) -> np.ndarray:
 def _regular_size(model: Model, box: np.ndarray) -> list[int] | None:
     """The size of a grid that is fine enough, if it is not too large."""
     d = box.shape[1]
-    width = widths(np.asarray(model.bandwidth, float), d)[0] * _scales(model).min()
+    width = kernels_of(model).sections.min(0)
     sizes = np.maximum(
         2 ** np.ceil(np.log2((box[1] - box[0]) / (_STEP[d] * width))), default_size(d)
     )
     return sizes.astype(int).tolist() if sizes.max() <= _MOST_NODES[d] else None
-
-
-def _scales(model: Model) -> np.ndarray:
-    scales = 1.0 if model.scales is None else model.scales * model.typical_scale
-    return np.broadcast_to(np.asarray(scales, float), len(model.sample.rows))
 
 
 def _budget(model: Model) -> int:
@@ -173,23 +174,23 @@ def _budget(model: Model) -> int:
 
 def _gathered(model: Model, k: int, box: np.ndarray, reach: float, budget: int) -> np.ndarray:
     """Nodes for column k: some evenly spread, and the rest within `reach` bandwidths of rows."""
-    rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
-    d, (low, high) = rows.shape[1], box[:, k]
-    width, sd = (part[k] for part in widths(np.asarray(model.bandwidth, float), d))
-    x, scales = rows[:, k].astype(float), _scales(model)
-    near = (x >= low - reach * sd * scales) & (x <= high + reach * sd * scales)
-    near &= weights is None or weights > 0
+    (rows, weights, sections, sd), d, (low, high) = kernels_of(model), model.d, box[:, k]
+    x, sections, sd = rows[:, k].astype(float), sections[:, k], sd[:, k]
+    near = (x >= low - reach * sd) & (x <= high + reach * sd)
     even = np.linspace(low, high, budget // 4)
     if not near.any():
         return even
     drawn = draw_rows(near.sum(), None if weights is None else weights[near], _DRAWS)
-    x, scales = x[near][drawn, None], scales[near][drawn, None]
+    x, sections, sd = (a[near][drawn, None] for a in (x, sections, sd))
+    width = sections.min()
 
     # Each row asks for the nodes of a fine lattice around it, and for a few further out.
     step, outer = _STEP[d] * width, np.geomspace(MARGIN, reach * 1.1, 4)
     offsets = np.r_[np.linspace(-MARGIN, MARGIN, round(2 * MARGIN / _STEP[d]) + 1), outer, -outer]
-    stride = 2 ** np.floor(np.log2(scales))  # So that rows of all scales share their nodes.
-    wanted = stride * np.round((x + offsets * sd * scales) / (step * stride))
+    stride = 2 ** np.floor(
+        np.log2(sections / width)
+    )  # So that kernels of all widths share their nodes.
+    wanted = stride * np.round((x + offsets * sd) / (step * stride))
     nodes, asked = np.unique(wanted, return_counts=True)
     inside = (nodes * step > low) & (nodes * step < high)
     return np.union1d(even, step * nodes[inside][_most_wanted(asked[inside], budget - len(even))])

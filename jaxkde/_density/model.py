@@ -14,15 +14,16 @@ from jax import Array
 
 from jaxkde._columns.axes import Jacobian
 from jaxkde._columns.bounds import Bounds, image_counts, too_many
+from jaxkde._density.parts import Atoms, Blocks
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import ArrayLike
-from jaxkde._inputs.bandwidth import is_separable, read_bandwidth
+from jaxkde._inputs.bandwidth import is_separable, read_bandwidth, rescale
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.padding import pad_rows
 from jaxkde._inputs.precision import check_precision
 from jaxkde._inputs.sample import Sample, clean, is_sound
 from jaxkde._kernels import GAUSSIAN, Kernel
-from jaxkde._numerics.factors import deviations, is_valid, to_factor
+from jaxkde._numerics.factors import deviations, is_valid, sections, to_factor
 from jaxkde._numerics.lanes import MOST_TURNS
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, is_traced, poison
@@ -30,7 +31,8 @@ from jaxkde._numerics.tracing import Numeric, is_traced, poison
 # Checking and whitening a row costs about as much as this many pairs.
 _ROW_COST = 32
 FEW_PAIRS = 2**24
-_LADDER_COST = {1: 4, 2: 32, 3: 256}  # Scales need many lattices, at so many times the cost.
+_KERNELS_OF_A_ROW = 3  # In the blocks of an estimate in parts, roughly.
+_LADDER_COST = {1: 4, 2: 32, 3: 256}  # Scales or parts need many lattices.
 
 
 class Cleaned(NamedTuple):
@@ -52,6 +54,8 @@ class Model:
     # Whether each bounded column is known to be uncorrelated with the rest in H.
     separable: bool = dataclasses.field(metadata={"static": True})
     jacobian: Jacobian | None = None
+    blocks: Blocks | None = None  # The kernels of an estimate in parts, in place of the rows' own.
+    atoms: Atoms | None = None
 
     @property
     def d(self) -> int:
@@ -90,9 +94,25 @@ class Model:
         return self.typical_scale * to_factor(self.bandwidth, self.d)
 
     @property
-    def scale_range(self) -> tuple[Array | float, Array | float]:
-        scales = self.scales
-        return (1.0, 1.0) if scales is None else (scales.min(), scales.max())
+    def finest(self) -> Array:
+        """The least deviation of any kernel along each axis, with the others held fixed."""
+        if (blocks := self.blocks) is None:
+            own = sections(self.factor)
+        else:
+            each = jax.vmap(lambda H: sections(self.typical_scale * to_factor(H, self.d)))
+            own = jnp.where(blocks.used[:, None], each(blocks.bandwidths), jnp.inf).min(0)
+        return own * (1.0 if (scales := self.scales) is None else scales.min())
+
+    @property
+    def row_deviations(self) -> Array | None:
+        """(d, n): the deviations of each row's widest kernel; None if all rows have the same."""
+        scales, sd = self.scales, deviations(self.factor)[:, None]
+        if (blocks := self.blocks) is None:
+            return None if scales is None else sd * scales[None]
+        each = self.typical_scale * jnp.sqrt(jnp.diagonal(blocks.bandwidths, axis1=1, axis2=2))
+        each = jnp.where(blocks.row[..., None] < 0, 0, each[:, None])
+        sd = jnp.zeros_like(self.sample.rows).at[blocks.row].max(each).T
+        return sd if scales is None else sd * scales[None]
 
     @property
     def suits_a_lattice(self) -> bool:
@@ -101,22 +121,14 @@ class Model:
     @property
     def few_pairs(self) -> int:
         """Up to this many pairs of a row and a point, an exact sum is as quick as a lattice."""
-        return FEW_PAIRS * (1 if self.sample.scales is None else _LADDER_COST.get(self.d, 1))
-
-    @property
-    def unmoved(self) -> "Model":
-        return dataclasses.replace(self, sample=self.sample.unmoved)
-
-    @property
-    def of_one_width(self) -> "Model":
-        """For scales that are all 1."""
-        sample = dataclasses.replace(self.sample, scales=None, observed=None)
-        return dataclasses.replace(self, sample=sample)
+        plain = self.sample.scales is None and self.blocks is None
+        return FEW_PAIRS * (1 if plain else _LADDER_COST.get(self.d, 1))
 
     @property
     def pair_cost(self) -> float:
         """The work of one term of a sum, in the units of `padding`."""
-        return (self.d + 8) / 10 * (1 + 2 * len(self.sample.bounded))
+        kernels = 1 if self.blocks is None else _KERNELS_OF_A_ROW
+        return kernels * (self.d + 8) / 10 * (1 + 2 * len(self.sample.bounded))
 
     def padded(self, terms: float, others: Any = None) -> "Model":
         """With rows at a standard size, for a call that sums so many terms for each row."""
@@ -135,13 +147,12 @@ class Model:
 
     def reach(self, factor: Array) -> Array:
         """How far the widest kernel extends along each axis."""
-        return self.kernel.constants(self.d).reach * deviations(factor) * self.scale_range[1]
+        widest = 1.0 if (scales := self.scales) is None else scales.max()
+        return self.kernel.constants(self.d).reach * deviations(factor) * widest
 
-    def observed(self, cleaned: Cleaned) -> Array:
-        """The data as columns (d, n), which are the centres unless those have moved."""
-        if self.sample.observed is None:
-            return cleaned.x
-        return clean(self.sample.unmoved, cleaned.ok, cleaned.x.dtype)[0]
+    def on_atoms(self, x: Array) -> Array:
+        """Whether each entry of the columns (d, n) is on an atom."""
+        return jnp.zeros(x.shape, bool) if self.atoms is None else self.atoms.hold(x)
 
     def cleaned_scales(self, cleaned: Cleaned) -> Array | None:
         scales = self.scales
@@ -158,6 +169,13 @@ class Model:
         # In two halves, since the product may be in range when the slope is not.
         half = jnp.exp(jnp.minimum(self.log_slope(y) / 2, math.log(jnp.finfo(y.dtype).max) - 1))
         return values * half * jnp.where(jnp.isinf(y).any(0), 0, half)
+
+    def widened(self, ratio: ArrayLike) -> "Model":
+        """With every kernel so many times as wide."""
+        blocks = self.blocks and dataclasses.replace(
+            self.blocks, bandwidths=rescale(self.blocks.bandwidths, ratio)
+        )
+        return dataclasses.replace(self, bandwidth=rescale(self.bandwidth, ratio), blocks=blocks)
 
     def check_images(self) -> None:
         bounds = self.sample.bounds

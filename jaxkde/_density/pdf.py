@@ -10,6 +10,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import image_counts, locate, over_images
+from jaxkde._density.mix import mix, of_kernels
 from jaxkde._density.model import Cleaned, Model
 from jaxkde._inputs.groups import weight_of_group
 from jaxkde._inputs.weights import mass_of_others, over_heaviest
@@ -24,6 +25,9 @@ from jaxkde._pairs.points import Points
 
 # Under this, a weight that is divided by their sum has lost its digits, and is taken from its log.
 _LEAST_WEIGHT = {4: 1e-35, 8: 1e-300}
+
+# The points' and the rows'. A point leaves out the rows that have its label.
+Labels = tuple[Array, Array] | None
 
 
 @compiled("log", per_row=True)
@@ -78,9 +82,8 @@ def leave_one_out(model: Model) -> Array:
 def log_without_own(model: Model, cleaned: Cleaned) -> Array:
     """The log density at each row, without itself and its group."""
     numbers = jnp.arange(len(cleaned.w)) if model.sample.groups is None else model.sample.groups
-    x = model.observed(cleaned)
-    log_sum = log_from_others(x, (numbers, numbers), model, cleaned)
-    return log_sum - log_mass_of_others(model, cleaned) + model.log_slope(x)
+    log_sum = log_from_others(cleaned.x, (numbers, numbers), model, cleaned)
+    return log_sum - log_mass_of_others(model, cleaned) + model.log_slope(cleaned.x)
 
 
 def log_mass_of_others(model: Model, cleaned: Cleaned) -> Array:
@@ -111,13 +114,21 @@ def scaled_weights(model: Model, cleaned: Cleaned) -> tuple[Array, Array | None]
     return jnp.where(faint, heaviest * jnp.exp(logs - scale), w), jnp.where(faint, scale, 0)
 
 
-def log_from_others(y: Array, labels: tuple[Array, Array], model: Model, cleaned: Cleaned) -> Array:
-    """log Σ wⱼ K_H(y − xⱼ), over rows of another label. `labels` is (the points', the rows')."""
+def log_from_others(y: Array, labels: Labels, model: Model, cleaned: Cleaned) -> Array:
+    """log Σ wⱼ K_H(y − xⱼ), over rows of another label."""
     return _sum_at(y, labels, model, cleaned, log=True)
 
 
-def _sum_at(
-    y: Array, labels: tuple[Array, Array] | None, model: Model, cleaned: Cleaned, *, log: bool
+def _sum_at(y: Array, labels: Labels, model: Model, cleaned: Cleaned, *, log: bool) -> Array:
+    def of_block(block: Model, k: Array | None) -> Array:
+        own = labels and (labels[0], of_kernels(labels[1], model, k, -1))
+        return _sum_of_kernels(y, own, block, cleaned if k is None else block.cleaned(y), log=log)
+
+    return mix(of_block, model, log=log)
+
+
+def _sum_of_kernels(
+    y: Array, labels: Labels, model: Model, cleaned: Cleaned, *, log: bool
 ) -> Array:
     own, theirs = labels or (None, None)
     x, w, bounds, factor, _ = cleaned

@@ -1,6 +1,7 @@
 """Marginals and conditionals of a Gaussian estimate, each again a Gaussian estimate."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,19 +12,22 @@ from jax import Array
 
 from jaxkde._columns.axes import Jacobian
 from jaxkde._columns.bounds import folding_gap, folding_ratio, locate
+from jaxkde._density.mix import each_block
 from jaxkde._density.model import Model
+from jaxkde._density.parts import Blocks
 from jaxkde._density.pdf import scaled_weights
 from jaxkde._inputs.arrays import ArrayLike, numeric, to_device
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.labels import check_columns, column_position, last_axis_labels
 from jaxkde._inputs.padding import trim
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import FAR, as_matrix, covariance, whiten
+from jaxkde._numerics.factors import FAR, as_matrix, covariance, log_det, whiten
 from jaxkde._numerics.linalg import dot, log, triangular_root
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, poison
 
 Dims = Hashable | Sequence[Hashable]
+_RULED_OUT = 1e6  # In nats.
 
 
 def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]:
@@ -33,7 +37,8 @@ def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]
     if is_traced(model):  # What was wrong with a dropped column is still wrong.
         bandwidth *= poison(model.is_ok(), bandwidth.dtype)
     separable, frame = model.separable or len(kept) == 1, frame.take(kept)
-    return Model(sample, bandwidth, GAUSSIAN, separable, _jacobian(frame)), frame
+    blocks, atoms = (part and part.take(kept) for part in (model.blocks, model.atoms))
+    return Model(sample, bandwidth, GAUSSIAN, separable, _jacobian(frame), blocks, atoms), frame
 
 
 def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tuple[Model, Frame]:
@@ -61,17 +66,20 @@ def conditional(model: Model, frame: Frame, dims: Dims, values: ArrayLike) -> tu
     working = fixed.to_working(array.reshape(-1))
     fixed.check_strays(working)
     at = fixed.relative(working, model.bandwidth.dtype)
-    *per_row, bandwidth, ok = _condition(
+    *per_row, bandwidth, blocks, ok = _condition(
         model.padded(1, at), at, given=tuple(given), kept=tuple(kept)
     )
     if not is_traced(ok) and not ok:
         raise ValueError(f"values must be finite and within any bounds, not {array.tolist()}.")
     bounds = model.sample.bounds
     arrays = jax.tree.map(lambda array: trim(array, (len(model.sample.rows),)), per_row)
-    fields = dict(zip(("rows", "observed", "weights", "log_weights"), arrays, strict=True))
+    fields = dict(zip(("rows", "weights", "log_weights"), arrays, strict=True))
     frame, bounds = frame.take(kept), bounds and bounds.take(kept)
     sample = dataclasses.replace(model.sample, **fields, bounds=bounds, given=None)
-    return Model(sample, bandwidth, GAUSSIAN, model.separable, _jacobian(frame)), frame
+    atoms = model.atoms and model.atoms.take(kept)
+    return Model(
+        sample, bandwidth, GAUSSIAN, model.separable, _jacobian(frame), blocks, atoms
+    ), frame
 
 
 def _jacobian(frame: Frame) -> Jacobian | None:
@@ -81,14 +89,44 @@ def _jacobian(frame: Frame) -> Jacobian | None:
 @compiled("given", "kept")
 def _condition(
     model: Model, at: Array, *, given: tuple[int, ...], kept: tuple[int, ...]
-) -> tuple[Array, Array | None, Array, Array, Array, Array]:
-    """Each kernel moves along its regression line, and is weighted by its density at `at`."""
-    x, _, bounds, factor, ok = cleaned = model.cleaned()
-    order, g, at = np.array(given + kept), len(given), at[:, None]
+) -> tuple[Array, Array, Array, Array, Blocks | None, Array]:
+    """The rows, their weights and the logs of those; the one H; any blocks; and if all is well."""
+    x, _, bounds, _, ok = model.cleaned()
     box = bounds and bounds.take(list(given))
-    ok &= jnp.isfinite(at).all() & (box is None or box.contain(at)[0])
-    at = at * poison(ok, x.dtype)
-    root = as_matrix(factor[order]) if factor.ndim == 1 else triangular_root(factor[order])
+    ok &= jnp.isfinite(at).all() & (box is None or box.contain(at[:, None])[0])
+    of_kernels = functools.partial(_of_kernels, at[:, None] * poison(ok, x.dtype), given, kept)
+    rows, logs, root = of_kernels(dataclasses.replace(model, blocks=None))
+    if (blocks := model.blocks) is not None:
+        log_shares, (centres, each, roots) = each_block(lambda block, _: of_kernels(block), model)
+        each += log_shares[:, None]
+        top = jax.lax.stop_gradient(each.max())
+        each -= top + jnp.log(jnp.exp(each - top).sum())
+        roots = jnp.where(blocks.used[:, None, None], roots, np.eye(len(kept), dtype=x.dtype)[None])
+        widening, H = blocks.widening[:, np.array(kept)], jax.vmap(covariance)(roots)
+        blocks = Blocks(blocks.part, H, blocks.row, centres, each, widening)
+        rows, logs = _by_row(blocks, rows)
+    logs -= jax.lax.stop_gradient(logs.max())
+    weights = jnp.where(logs == -jnp.inf, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(x.dtype).tiny))
+    return rows, weights, logs, root[0, 0] if len(kept) == 1 else covariance(root), blocks, ok
+
+
+def _of_kernels(
+    at: Array, given: tuple[int, ...], kept: tuple[int, ...], model: Model
+) -> tuple[Array, Array, Array]:
+    """Each kernel moves along its regression line, and is weighted by its density at `at`."""
+    x, _, bounds, factor, _ = cleaned = model.cleaned()
+    order, g = np.array(given + kept), len(given)
+    box, x, factor = bounds and bounds.take(list(given)), x[order], as_matrix(factor)[order]
+    ruled_out, stays = jnp.array(False), jnp.array(False)
+    if model.atoms is not None:
+        # At an atom only its own rows count, and that column then says no more. Elsewhere, a spike's
+        # rows do not.
+        atoms = model.atoms.take(list(given))
+        exact, stays = atoms.hold(at), model.atoms.take(list(kept)).hold(x[g:])
+        ruled_out = jnp.where(exact, x[:g] != at, atoms.hold(x[:g], spikes_only=True)).any(0)
+        apart = jnp.concatenate([exact[:, 0], jnp.zeros(len(kept), bool)])
+        factor = jnp.concatenate([jnp.where(apart[:, None], 0, factor), jnp.diag(apart)], 1)
+    root = triangular_root(factor)
 
     def log_kernel(x: Array, scale: Array | float) -> Array:
         """At `at`, for rows that share a scale, but for a constant."""
@@ -99,21 +137,29 @@ def _condition(
         return logs
 
     if (scales := model.cleaned_scales(cleaned)) is None:
-        logs = log_kernel(x[order[:g]], 1.0)
+        logs = log_kernel(x[:g], 1.0)
     else:
-        logs = jax.vmap(log_kernel, (1, 0))(x[order[:g], :, None], scales)[:, 0]
+        logs = jax.vmap(log_kernel, (1, 0))(x[:g, :, None], scales)[:, 0]
     w, faintness = scaled_weights(model, cleaned)
     logs += log(jnp.where(w == 0, 1, w)) + (0 if faintness is None else faintness)
-    logs = jnp.where(w == 0, -jnp.inf, logs)
-    logs -= jax.lax.stop_gradient(logs.max())
-    weights = jnp.where(w == 0, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(w.dtype).tiny))
-    lead = jnp.clip(whiten(root[:g, :g], x[order[:g]] - at), -FAR, FAR)
-    moved = dot(root[g:, :g], lead)
-    rows, observed = (x[order[g:]] - moved).T, None
-    if model.sample.observed is not None:
-        observed = (model.observed(cleaned)[order[g:]] - moved).T
-    rest = root[g:, g:] / model.typical_scale
-    return rows, observed, weights, logs, rest[0, 0] if len(kept) == 1 else covariance(rest), ok
+    # Not −inf, so that some kernel is left where the values name atoms that no row has together.
+    logs = jnp.where(w == 0, -jnp.inf, logs - log_det(root[:g, :g]) - _RULED_OUT * ruled_out)
+    lead = jnp.clip(whiten(root[:g, :g], x[:g] - at), -FAR, FAR)
+    centres = x[g:] - jnp.where(stays, 0, dot(root[g:, :g], lead))
+    return centres.T, logs, root[g:, g:] / model.typical_scale
+
+
+def _by_row(blocks: Blocks, rows: Array) -> tuple[Array, Array]:
+    """Each row at the centre of its heaviest kernel, and the log of the weight of them all."""
+    n, logs = len(rows), blocks.log_weights.ravel()
+    row = jnp.where((blocks.row.ravel() < 0) | (logs == -jnp.inf), n, blocks.row.ravel())
+    top = jnp.full(n + 1, -jnp.inf, logs.dtype).at[row].max(jax.lax.stop_gradient(logs))
+    total = jnp.zeros_like(top).at[row].add(jnp.exp(jnp.where(row < n, logs - top[row], 0)))
+    number = jnp.where(logs == top[row], jnp.arange(len(logs)), 0)
+    heaviest = jnp.zeros(n + 1, number.dtype).at[row].max(number)[:n]
+    absent = total[:n] == 0
+    rows = jnp.where(absent[:, None], rows, blocks.centres.reshape(len(logs), -1)[heaviest])
+    return rows, top[:n] + jnp.log(jnp.where(absent, 1, total[:n]))
 
 
 def _part(bandwidth: Array, kept: list[int]) -> Array:

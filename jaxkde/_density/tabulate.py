@@ -21,7 +21,7 @@ from jaxkde._inputs.padding import standard_shape, trim
 from jaxkde._inputs.weights import over_heaviest
 from jaxkde._lattice import nodes
 from jaxkde._lattice.nodes import Task
-from jaxkde._numerics.factors import as_matrix, deviations, sections
+from jaxkde._numerics.factors import as_matrix, deviations
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, constant, is_traced, poison
@@ -143,7 +143,7 @@ def _place(
     step = (box[1] - box[0]) / (count - 1).astype(box.dtype)
     resolved = (step > 4 * jnp.finfo(box.dtype).eps * jnp.abs(ends).max(0)).all()
     ok = resolved & model.is_ok()
-    spacing = jax.lax.stop_gradient(step / (sections(factor) * model.scale_range[0]))
+    spacing = jax.lax.stop_gradient(step / model.finest)
     return box, ends * poison(ok, box.dtype), spacing, resolved, ok
 
 

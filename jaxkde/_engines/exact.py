@@ -13,12 +13,10 @@ from jax import Array
 from jaxkde._engines.interface import Rows
 from jaxkde._engines.subset import Subset
 from jaxkde._numerics.factors import FAR, whiten
-from jaxkde._numerics.hashing import shared_weight
 from jaxkde._numerics.linalg import diagonal, dot, fusible_dot
 from jaxkde._numerics.rows import common_offset
 from jaxkde._pairs import tiles
-from jaxkde._pairs.gaussian import log_gaussian_sum
-from jaxkde._pairs.points import Points, without_own
+from jaxkde._pairs.points import without_own
 from jaxkde._pairs.reduction import reduce_pairs
 from jaxkde._pairs.schedule import Sums
 
@@ -60,21 +58,6 @@ class Pairs(NamedTuple):
         sides = self._sides(math.sqrt(2) * self._whitened(factor), rows.apart)
         apart = _overlap(0.0, self.subset is None, *sides, jnp.zeros_like(rows.own))
         return (apart + rows.distinct_ties) * rows.to_all_pairs
-
-    def log_affinity_of_each(self, factor: Array) -> tuple[Array, Array]:
-        """For each row, log Σ wⱼ exp(−|u|²/2) over the rows apart from it; and its weight."""
-        a, b = self._sides(self._whitened(factor), self.rows.apart)
-        return log_gaussian_sum(Points(b.u, label=b.label), Points(a.u, label=a.label), a.w), b.w
-
-    def labelled_weight(self) -> Array:
-        if self.subset is not None:
-            return shared_weight(self.rows.numbers, self.rows.weights)
-
-        def tile(a: _Side, b: _Side) -> Array:
-            same = (a.label[:, None] == b.label[None]).astype(a.w.dtype)
-            return dot(tiles.contract(a.w, same), b.w)
-
-        return self._reduce(tile, self.rows.columns)
 
     def laplacian_cubed(self, factor: Array) -> Array:
         d = len(factor)

@@ -17,9 +17,9 @@ from jaxkde._inputs.groups import weight_across_groups
 class Rows(NamedTuple):
     """A sample, and which of its pairs are own pairs.
 
-    Plainly, those are the pairs i = j. But a row with a count stands for many distinct rows, and
-    copies of a row stand for one. Exact engines therefore skip the pairs that share a label, and
-    then add `ties`. The FFT engine sums over all pairs, and takes `own` away.
+    Plainly, those are the pairs i = j. But a row with a count stands for many distinct rows. Exact
+    engines therefore skip the pairs i = j, and then add `ties`. The FFT engine sums over all pairs,
+    and takes `own` away.
 
     With `groups`, only the pairs from different groups are distinct. The FFT engine has no groups.
     """
@@ -28,8 +28,7 @@ class Rows(NamedTuple):
     weights: Array  # (n,)
     bounds: Bounds | None
     own: Array  # Σ wᵢwⱼ over own pairs. One over it is the effective sample size.
-    ties: Array  # Σ wᵢwⱼ over pairs that share a label, less `own`.
-    labels: Array | None = None  # (n,) integers. None gives each row its own.
+    ties: Array  # Σ wᵢwⱼ over the pairs i = j, less `own`.
     importance: Array | None = None  # (n,): how much to favour each row in a `Subset`.
     groups: Array | None = None  # (n,), from 0 to n − 1
 
@@ -42,9 +41,7 @@ class Rows(NamedTuple):
 
     @property
     def numbers(self) -> Array:
-        return (
-            jnp.arange(len(self.weights), dtype=jnp.int32) if self.labels is None else self.labels
-        )
+        return jnp.arange(len(self.weights), dtype=jnp.int32)
 
     @property
     def apart(self) -> Array:
@@ -105,6 +102,3 @@ class Engine(Protocol):
 
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
         """As for a view, but for any factor, and free of the constant that false pairs add."""
-
-    def labelled_weight(self) -> Array:
-        """Σ wᵢwⱼ over the pairs that share a label, i = j included."""

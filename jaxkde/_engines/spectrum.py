@@ -18,7 +18,6 @@ from jaxkde._columns.bounds import Bounds
 from jaxkde._engines.interface import Rows
 from jaxkde._lattice import binning
 from jaxkde._numerics.factors import FAR, as_matrix, is_wider, log_det, whiten
-from jaxkde._numerics.hashing import shared_weight
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.linalg import diagonal, dot
 from jaxkde._numerics.rows import common_offset, extent, over_rows
@@ -160,9 +159,6 @@ class Binned(NamedTuple):
             jnp.arange(_LEVELS, dtype=beta.dtype),
         )
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, levels)[0][0], scale
-
-    def labelled_weight(self) -> Array:
-        return shared_weight(self.rows.numbers, self.rows.weights)
 
 
 def _fit_between(

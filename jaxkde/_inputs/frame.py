@@ -154,12 +154,14 @@ class Frame:
             labels.check_columns(labels.last_axis_labels(value), self.columns, name)
 
     def check_strays(self, points: Numeric) -> None:
-        """Refuses points (..., d) that lie beside a stray, but not on it."""
+        """Refuses points (..., d) that lie beside a stray, but not on one."""
         if self.strays is None or not isinstance(points, np.ndarray):
             return
-        for value, same, reach in zip(*self.strays, strict=True):
-            gap = np.abs(points - value)
-            if ((gap < reach).all(-1) & (gap > same).any(-1)).any():
+        on_one = np.zeros(points.shape[:-1], bool)
+        for value, same, _ in zip(*self.strays, strict=True):
+            on_one |= (np.abs(points - value) <= same).all(-1)
+        for value, _, reach in zip(*self.strays, strict=True):
+            if ((np.abs(points - value) < reach).all(-1) & ~on_one).any():
                 raise unresolved(self.origin.dtype, f"points beside {value.astype(float).tolist()}")
 
     def _by_axis(self, apply: Callable[[Axis, Any, Numeric], Numeric], values: Numeric) -> Numeric:

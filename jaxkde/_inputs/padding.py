@@ -81,7 +81,6 @@ def pad_rows(sample: Sample, cost: float, others: Any = None) -> Sample:
         counts=grown(sample.counts, 0),
         groups=grown(sample.groups, 0),
         scales=grown(sample.scales, 1),
-        observed=grown(sample.observed, np.nan),
         size=np.int32(n) if sample.weights is None else None,
     )
     if not is_traced(sample):

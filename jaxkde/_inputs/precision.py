@@ -28,7 +28,7 @@ _MOST_BLUR = 1 / 16
 _MOST_HARM = 1 / 32
 # Even with x64, a search takes values that differ by less than this share as equal.
 _FINEST = 2.0**-30
-_MOST_STRAYS, _DRAWS = 256, 4096
+_MOST_STRAYS, _MOST_CODES, _DRAWS = 256, 8, 4096
 _REACH = 5  # In the kernel's deviations.
 
 
@@ -119,7 +119,7 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
         return None
     width, sd = width * scales[rows].min(), sd * scales[rows].max()
 
-    first, cell = _cells(x[rows], width)
+    first, cell = _with_codes_apart(*_cells(x[rows], width), given[rows], x[rows])
     mass = np.bincount(cell, w[rows]) / w.sum(dtype=float)
     drawn = draw_rows(len(x), None if sample.weights is None else w, _DRAWS)
     peak = max(mass.max(), np.bincount(_cells(x[drawn], width)[1]).max() / len(drawn))
@@ -138,9 +138,22 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
     return values[first[worst]], same, _REACH * sd + rounding[worst]
 
 
+def _with_codes_apart(
+    first: np.ndarray, cell: np.ndarray, given: np.ndarray, rounded: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """With a cell for each value, where one holds a few repeated values that rounding keeps apart."""
+    (own, value), (kept, _) = _equal_rows(given), _equal_rows(rounded)
+    values, rows = np.bincount(cell[own]), np.bincount(cell)
+    codes = (values <= _MOST_CODES) & (rows >= 2 * values) & (np.bincount(cell[kept]) == values)
+    return np.unique(np.where(codes[cell], len(first) + value, cell), True, True)[1:]
+
+
 def _cells(x: np.ndarray, width: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For cells two bandwidths across: a row in each that is occupied, and each row's cell."""
     with np.errstate(over="ignore"):
-        corner = np.ascontiguousarray(np.floor(x / (2 * width)) + 0.0)  # −0 is 0.
-    whole_rows = corner.view(f"V{corner[0].nbytes}")[:, 0]
-    return np.unique(whole_rows, return_index=True, return_inverse=True)[1:]
+        return _equal_rows(np.floor(x / (2 * width)))
+
+
+def _equal_rows(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    x = np.ascontiguousarray(x + 0.0, float)  # −0 is 0.
+    return np.unique(x.view(f"V{x[0].nbytes}")[:, 0], return_index=True, return_inverse=True)[1:]

@@ -43,7 +43,7 @@ from jaxkde._numerics.tracing import Numeric, poison
 class Sample:
     """The user's data, on the working scale and relative to the origin of its `Frame`."""
 
-    rows: Numeric  # (n, d): the centres of the kernels
+    rows: Numeric  # (n, d)
     weights: Numeric | None  # (n,), at any scale, and already multiplied by any counts
     bounds: Bounds | None
     counts: Numeric | None = None  # (n,): how many observations each row stands for
@@ -51,16 +51,8 @@ class Sample:
     size: Numeric | None = None  # Without weights: the number of rows before any padding.
     groups: Numeric | None = None  # (n,), from 0 to n − 1
     scales: Numeric | None = None  # (n,): row i has the kernel scales[i]² H
-    observed: Numeric | None = None  # (n, d): the data, where an adaptive estimate has moved them
     # The rows before they were centred and rounded.
     given: Numeric = dataclasses.field(default=None, metadata={"transient": True})
-
-    @property
-    def unmoved(self) -> "Sample":
-        """With the rows where they were observed."""
-        if self.observed is None:
-            return self
-        return dataclasses.replace(self, rows=self.observed, observed=None)
 
     @property
     def bounded(self) -> tuple[int, ...]:
@@ -81,11 +73,9 @@ class Sample:
         return len(self.rows) if self.size is None else self.size
 
     def take(self, columns: list[int]) -> "Sample":
-        rows, observed = jax.tree.map(
-            lambda x: to_device(on_host(x)[:, np.array(columns)]), (self.rows, self.observed)
-        )
+        rows = to_device(on_host(self.rows)[:, np.array(columns)])
         bounds = self.bounds and self.bounds.take(columns)
-        return dataclasses.replace(self, rows=rows, observed=observed, bounds=bounds)
+        return dataclasses.replace(self, rows=rows, bounds=bounds)
 
 
 def read_sample(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,10 @@ def to_factor(bandwidth: Array, d: int) -> Array:
     if bandwidth.ndim == 2:
         return cholesky(bandwidth)
     return jnp.broadcast_to(bandwidth, (d,))
+
+
+def as_covariance(xp: Any, bandwidth: Numeric, d: int) -> Numeric:
+    return bandwidth if bandwidth.ndim == 2 else xp.diag(xp.broadcast_to(bandwidth**2, (d,)))
 
 
 def factor_from_params(params: Array) -> Array:

@@ -25,3 +25,10 @@ def pytree(cls: T) -> T:
         deserialize_auxdata=pickle.loads,
     )
     return cls
+
+
+def exportable(cls: T) -> T:
+    """For a named tuple inside such a dataclass, which JAX's transforms already know."""
+    return jax.export.register_namedtuple_serialization(
+        cls, serialized_name=f"jaxkde.{cls.__name__}"
+    )

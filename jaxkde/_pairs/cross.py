@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._numerics.hashing import scramble
 from jaxkde._numerics.linalg import dot
 from jaxkde._pairs import tiles
 from jaxkde._pairs.points import Points, precision, split_weights, without_own
@@ -33,17 +32,6 @@ def radial_sum(
     return _sum(terms, points, rows, weights)
 
 
-def label_neighbourhoods(u: Array, weights: Array) -> Array:
-    """For columns (d, n), labels that two rows share if the same rows lie within 1 of each."""
-
-    def tile(a: tuple[Array, Array], b: Array, _: None) -> Sums:
-        near = tiles.squared_distance(a[0], b) <= 1
-        return Sums(to_b=jnp.where(near, a[1][:, None], 0).sum(0, dtype=jnp.int32))
-
-    codes = scramble(jnp.arange(len(weights))).astype(jnp.int32)
-    return reduce_pairs(tile, (u, jnp.where(weights > 0, codes, 0)), u).to_b
-
-
 def _sum(
     terms: Callable[[Points, Points], Array], points: Points, rows: Points, weights: Array
 ) -> Array:
@@ -52,5 +40,6 @@ def _sum(
         return Sums(to_b=dot(heights, without_own(terms(rows, b), rows.label, b.label, 0)))
 
     heaviest = stop_gradient(weights.max())
+    heaviest = jnp.where(heaviest == 0, 1, heaviest)
     level, unit = split_weights(rows, weights / heaviest)
     return reduce_pairs(tile, (rows, unit * jnp.exp(level)), points).to_b * heaviest

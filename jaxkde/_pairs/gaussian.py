@@ -62,12 +62,13 @@ def log_gaussian_sum(points: Points, rows: Points, weights: Array) -> Array:
             tallest = stop_gradient(sources.level.max())
             sources = sources._replace(level=sources.level - tallest)
         depth = _depth(*stop_gradient((points, sources)))
+        alone = depth == jnp.inf  # The point leaves out every row.
         # The two passes may round differently. Overshoot, so the nearest row cannot underflow,
         # and let the ceiling stop it from overflowing.
         overshoot = 1 + (len(rows.x) + 4) * float(jnp.finfo(weights.dtype).eps)
-        shift = jnp.where(depth < _SAFE_EXPONENT, 0, depth * overshoot)
+        shift = jnp.where((depth < _SAFE_EXPONENT) | alone, 0, depth * overshoot)
         total = _shifted_sum(_Targets(points, shift), sources, _SAFE_EXPONENT)
-        return jnp.log(total) - shift + tallest
+        return jnp.where(alone, -jnp.inf, jnp.log(jnp.where(alone, 1, total)) - shift + tallest)
 
     if not products.suit(rows):
         return by_differences() + jnp.log(heaviest)

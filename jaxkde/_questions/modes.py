@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxkde._density.evaluate import evaluate
+from jaxkde._density.kernels import kernels_of
 from jaxkde._density.model import Model
 from jaxkde._density.pdf import log_and_slope
 from jaxkde._inputs.arrays import cast, to_device
 from jaxkde._inputs.frame import Frame
+from jaxkde._numerics.factors import widths
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric
 
@@ -91,13 +93,10 @@ def find_modes(model: Model, frame: Frame) -> Modes:
 
 
 def _starts(land: _Landscape) -> tuple[np.ndarray, np.ndarray]:
-    """A row from each of the heaviest cells, and its scale."""
-    sample = land.model.sample
-    w, scales = (
-        np.ones(len(sample.rows)) if a is None else np.asarray(a, float)
-        for a in (sample.weights, sample.scales)
-    )
-    u, w, scales = land.whiten(np.asarray(sample.rows, float)[w > 0]), w[w > 0], scales[w > 0]
+    """A centre from each of the heaviest cells, and its kernel's width over the one H's."""
+    x, w, sections, _ = kernels_of(land.model)
+    one = widths(np.asarray(land.model.bandwidth, float), land.model.d)[0]
+    u, scales = land.whiten(x.astype(float)), (sections / one).min(1)
     first, cell = _cells(u, scales, _CELL)
     heaviest = first[np.argsort(-np.bincount(cell, w), kind="stable")[:_MOST_STARTS]]
     # A row may lie exactly in a valley or on a saddle, where there is no slope to climb.

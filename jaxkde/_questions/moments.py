@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxkde._columns.bounds import fold
+from jaxkde._columns.bounds import Bounds, fold
+from jaxkde._density.mix import each_block
 from jaxkde._density.model import Model
 from jaxkde._inputs.frame import Frame
 from jaxkde._kernels import GAUSSIAN, Kernel
@@ -34,22 +35,39 @@ def is_plain(model: Model) -> bool:
 @compiled()
 def moments(model: Model, frame: Frame) -> tuple[Array, Array]:
     """The mean, on the working scale and relative to the origin; and the covariance."""
-    x, w, bounds, factor, _ = cleaned = model.cleaned()
-    scales = model.cleaned_scales(cleaned)
-    scales = jnp.ones_like(w) if scales is None else scales
-    if is_plain(model):
-        mean, between = _of_rows(x, w)
-        return mean, between + dot(w, scales**2) * covariance(as_matrix(factor))
-
+    x, w, bounds, *_ = model.cleaned()
     # A period is cut opposite the data, so that a peak at its ends stays in one piece.
     turned = bounds.turned_to(x, w) if bounds is not None and bounds.periodic else bounds
+    log_shares, (means, within) = each_block(lambda b, _: _of_kernels(b, turned, frame), model)
+    shares = jnp.exp(log_shares)
+    mean, between = _of_rows(means.T, shares)
+    if model.curved:
+        curved, origin = (
+            np.isin(np.arange(model.d), model.curved),
+            stop_gradient(frame.origin).sum(0),
+        )
+        working = frame.to_working(jnp.where(curved, mean, 1), wrap=False) - origin
+        mean = jnp.where(curved, working, mean)
+    mean = mean if bounds is None else bounds.wrap(mean[:, None])[:, 0]
+    return mean, between + (shares[:, None, None] * within).sum(0)
+
+
+def _of_kernels(model: Model, turned: Bounds | None, frame: Frame) -> tuple[Array, Array]:
+    """For one bandwidth. The mean of a transformed column is in the user's units."""
+    x, w, _, factor, _ = cleaned = model.cleaned()
+    scales = model.cleaned_scales(cleaned)
+    scales = jnp.where(model.on_atoms(x), 0, jnp.ones_like(x) if scales is None else scales[None])
+    if is_plain(model):
+        mean, between = _of_rows(x, w)
+        return mean, between + dot(scales * w[None], scales.T) * covariance(as_matrix(factor))
+
     origin, sd = stop_gradient(frame.origin).sum(0), deviations(factor)
     curved = np.isin(np.arange(model.d), model.curved)
     nodes, mass, hermite = (jnp.asarray(part, x.dtype) for part in _quadrature(model.kernel))
 
     def of_chunk(rows: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, w, scales = rows
-        z = x[..., None] + sd[:, None, None] * scales[None, :, None] * nodes[None, None]
+        z = x[..., None] + sd[:, None, None] * scales[..., None] * nodes[None, None]
         z = z.reshape(model.d, -1)
         z = z if turned is None else fold(z, turned)
         if curved.any():
@@ -66,11 +84,7 @@ def moments(model: Model, frame: Frame) -> tuple[Array, Array]:
     rho = covariance(divide(as_matrix(factor), sd[:, None]))
     within = jnp.polyval(products.sum(0)[::-1], rho) * rho
     within = jnp.where(np.eye(model.d, dtype=bool), variances.sum(0)[None], within)
-    if curved.any():
-        mean = jnp.where(
-            curved, frame.to_working(jnp.where(curved, mean, 1), wrap=False) - origin, mean
-        )
-    return mean if bounds is None else bounds.wrap(mean[:, None])[:, 0], between + within
+    return mean, between + within
 
 
 def _of_rows(x: Array, w: Array) -> tuple[Array, Array]:

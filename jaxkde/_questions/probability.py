@@ -4,8 +4,9 @@ Correlated columns are first made independent by Genz's separation of variables,
 smooth integral over a unit cube. That is done by quasi-Monte Carlo.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.lax import stop_gradient
 from jax.scipy.special import ndtri
 
 from jaxkde._columns.bounds import Bounds, Image, image_counts, over_images
+from jaxkde._density.mix import mix
 from jaxkde._density.model import Model
 from jaxkde._inputs.arrays import ArrayLike, inspect, numeric
 from jaxkde._inputs.frame import Frame, read_points
@@ -32,6 +34,15 @@ _CHUNK = 2**15
 _TAIL = 40.0  # In deviations. Beyond it a Gaussian has no mass, even in float64.
 # A Gaussian this many times as wide as its bounds is flat. So many images each way hold its mass.
 _FLAT, _IMAGES = 2.0, 14
+
+
+class _Kernels(NamedTuple):
+    x: Array
+    w: Array
+    scales: Array
+    factor: Array
+    on_atoms: Array
+    shared: int  # Points of the cube.
 
 
 def read_sides(low: ArrayLike, high: ArrayLike, frame: Frame) -> Numeric:
@@ -56,44 +67,59 @@ def read_sides(low: ArrayLike, high: ArrayLike, frame: Frame) -> Numeric:
 
 def box_cost(model: Model) -> float:
     """The work for one row and one box, in pairs."""
-    points = _POINTS_PER_ROW + _shared_points(model.d) / len(model.sample.rows)
+    points = _POINTS_PER_ROW + _shared_points(model) / len(model.sample.rows)
     return 32 * (points if model.bandwidth.ndim == 2 and model.d > 1 else 1)
 
 
 @compiled(heavy=True)
 def box_probability(boxes: Array, model: Model) -> Array:
+    if boxes.size == 0:
+        return jnp.zeros(boxes.shape[:-1], jnp.result_type(boxes, model.bandwidth))
+    shared = _shared_points(model)
+    masses = mix(lambda block, _: _of_kernels(boxes.reshape(-1, 2 * model.d), block, shared), model)
+    # Rounding may carry it past an end, where it still has its derivative.
+    return (masses + stop_gradient(jnp.clip(masses, 0, 1) - masses)).reshape(boxes.shape[:-1])
+
+
+def _of_kernels(boxes: Array, model: Model, shared: int) -> Array:
     x, w, bounds, factor, ok = cleaned = model.cleaned(boxes)
-    scales = model.cleaned_scales(cleaned)
+    scales, on_atoms = model.cleaned_scales(cleaned), model.on_atoms(x)
     scales = jnp.ones_like(w) if scales is None else scales
+    unfolded = functools.partial(_unfolded, _Kernels(x, w, scales, factor, on_atoms, shared))
     periodic = np.zeros(model.d, bool) if bounds is None else bounds.is_periodic
 
     def of_box(box: Array) -> Array:
         sides = box.reshape(2, model.d).astype(x.dtype)
         valid = ok & ~jnp.isnan(sides).any() & (periodic | (sides[0] <= sides[1])).all()
+        inside = (x >= sides[0][:, None]) & (x <= sides[1][:, None])
         sides = sides if bounds is None else _within(sides, bounds)
+        if bounds is not None and bounds.periodic:
+            turn = jnp.where(
+                x < sides[0][:, None], jnp.where(periodic, bounds.width, 0)[:, None], 0
+            )
+            inside = jnp.where(periodic[:, None], x + turn <= sides[1][:, None], inside)
+        kept = (inside | ~on_atoms).all(0).astype(x.dtype)
         spoil = poison(valid, x.dtype)
         sides = jnp.clip(sides, -(FAR**2), FAR**2) * spoil
         if bounds is None:
-            return _unfolded(sides, x, w, scales, factor, model.kernel) * spoil
+            return unfolded(sides, model.kernel, kept) * spoil
         if not model.needs_images:
             # The bounded columns are independent of the rest, and so only reweight the rows.
             closed = np.isin(np.arange(model.d), bounds.columns)
             masses = _folded(sides, x, deviations(factor)[:, None] * scales[None], bounds)
-            kept = jnp.where(closed[:, None], masses, 1).prod(0)
+            kept *= jnp.where(closed[:, None] & ~on_atoms, masses, 1).prod(0)
             rest = jnp.where(closed[None], np.array([[-1], [1]], x.dtype) * FAR**2, sides)
-            return _unfolded(rest, x, w, scales, factor, GAUSSIAN, kept) * spoil
+            return unfolded(rest, GAUSSIAN, kept) * spoil
 
         def of_image(image: Image) -> Array:
-            return _unfolded(jnp.sort(image(sides.T).T, 0), x, w, scales, factor, model.kernel)
+            # A point mass has no mirror image.
+            once = ~(on_atoms & ((image.sign < 0) | (image.shift != 0))).any(0)
+            return unfolded(jnp.sort(image(sides.T).T, 0), model.kernel, kept * once)
 
         reach = model.reach(factor) + jnp.where(periodic, bounds.width, 0)
         return over_images(of_image, bounds, image_counts(bounds, reach)) * spoil
 
-    if boxes.size == 0:
-        return jnp.zeros(boxes.shape[:-1], x.dtype)
-    masses = chunks.each(of_box, boxes.reshape(-1, 2 * model.d))
-    # Rounding may carry it past an end, where it still has its derivative.
-    return (masses + stop_gradient(jnp.clip(masses, 0, 1) - masses)).reshape(boxes.shape[:-1])
+    return chunks.each(of_box, boxes)
 
 
 def _within(sides: Array, bounds: Bounds) -> Array:
@@ -133,24 +159,17 @@ def _folded(sides: Array, x: Array, sd: Array, bounds: Bounds) -> Array:
     return chunks.total(of_image, jnp.arange(-_IMAGES, _IMAGES + 1))
 
 
-def _unfolded(
-    sides: Array,
-    x: Array,
-    w: Array,
-    scales: Array,
-    factor: Array,
-    kernel: Kernel,
-    kept: Array | float = 1.0,
-) -> Array:
-    """Σ wᵢ keptᵢ P(box), for kernels on the whole line."""
+def _unfolded(kernels: _Kernels, sides: Array, kernel: Kernel, kept: Array) -> Array:
+    """Σ wᵢ keptᵢ P(box), for kernels on the whole line. On an atom, the box is taken as open."""
+    x, w, scales, factor, on_atoms, shared = kernels
     sd = deviations(factor)
     a, b = (_standard(side[:, None] - x, sd[:, None] * scales[None]) for side in sides)
+    a, b = jnp.where(on_atoms, -_TAIL, a), jnp.where(on_atoms, _TAIL, b)
     if factor.ndim == 1 or len(x) == 1:
         return (w * kept * kernel.between(a, b).prod(0)).sum()
     # The tightest sides go first, so that the points fall where a small probability is decided.
     order = jnp.argsort(stop_gradient(dot(GAUSSIAN.between(a, b), w)))
     a, b, root = a[order], b[order], triangular_root(divide(factor, sd[:, None])[order])
-    shared = _shared_points(len(x))
     # Rounding down by a little keeps equal weights from straddling a whole number.
     counts = jnp.floor(0.999 * shared * jnp.nan_to_num(stop_gradient(w))).astype(jnp.int32)
     counts = jnp.where(w == 0, 0, counts + _POINTS_PER_ROW)
@@ -190,5 +209,6 @@ def _cube(number: Array, d: int, dtype: np.dtype) -> Array:
     return jnp.abs(2 * turns - 1)
 
 
-def _shared_points(d: int) -> int:
-    return min(_SHARED_POINTS * 4**d, _MOST_SHARED)
+def _shared_points(model: Model) -> int:
+    """For each block. Their errors are independent, so several blocks need fewer each."""
+    return min(_SHARED_POINTS * 4**model.d, _MOST_SHARED) // (1 if model.blocks is None else 4)

@@ -18,7 +18,6 @@ from jaxkde._density.model import Model
 from jaxkde._density.pdf import density
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import ArrayLike, cast, on_host, to_device
-from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.frame import Frame, check_single, read_points
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import log_peak
@@ -127,11 +126,11 @@ def _volume(model: Model, log_level: Array, *, count: int) -> Array:
     x, w, _, factor, _ = fixed.cleaned()
     # Around a lone row, a deep level lies this many bandwidths out. The draws must get there.
     lone = log_peak(factor) + jnp.log((w**2).sum()) + (w * fixed.log_slope(x)).sum()
+    if model.blocks is not None:  # Its wide parts reach that far.
+        lone = stop_gradient(log_level)
     depth = jnp.where(log_level > -jnp.inf, lone - stop_gradient(log_level), 0)
     widening = jnp.sqrt(jnp.maximum(depth / 2, 1)) if model.kernel == GAUSSIAN else 1.2
-    wider = dataclasses.replace(
-        fixed, kernel=GAUSSIAN, bandwidth=rescale(fixed.bandwidth, widening)
-    )
+    wider = dataclasses.replace(fixed.widened(widening), kernel=GAUSSIAN, atoms=None)
     draws = draw(jax.random.key(0), wider, count=count)
     logs, proposed = (density(draws, m, log=True) for m in (model, wider))
     above = jnp.where(logs == -jnp.inf, -jnp.inf, logs - log_level)

@@ -13,14 +13,6 @@ from jax import Array
 from jaxkde._engines.interface import Rows
 from jaxkde._numerics.linalg import diagonal, divide, log
 
-# Copies of rows look the same to a kernel this many times narrower. Real structure does not.
-MUCH_FINER = 50
-
-
-def too_few_neighbours(n: Array, d: int) -> Array:
-    """The fourth root of n^(4/(d+4)), which is about how many rows a sound kernel holds."""
-    return n ** (1 / (d + 4))
-
 
 class _Overlaps(Protocol):
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]: ...

@@ -14,7 +14,7 @@ from jaxkde._numerics.programs import compiled
 from jaxkde._selection.prepare import padded
 from jaxkde._selection.problem import LEAST_SIZE
 from jaxkde._selection.structure import Structure
-from jaxkde._summary.spread import robust_root
+from jaxkde._survey.spread import robust_root
 
 
 def check_shape(sample: Sample, structure: Structure, *, floored: bool) -> None:

@@ -9,11 +9,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxkde._engines.interface import Engine, Rows
-from jaxkde._numerics.hashing import scramble
 from jaxkde._selection.reference import normal_ratio
 
 # The pilot depends on the size that it measures. So many turns bring the two into agreement.
@@ -34,12 +32,3 @@ def with_effective_size(sums: Engine, root: Array) -> Rows:
 
     own = jax.lax.scan(measure, rows.own, length=_TURNS)[0]
     return rows._replace(own=own, ties=rows.ties + rows.own - own)
-
-
-def keep_together(groups: Array, labels: Array, w: Array) -> Array:
-    """The groups, with all the rows of a label moved into the group of one of them, at random."""
-    number = jnp.arange(len(w), dtype=jnp.int32)
-    tickets = jnp.where(w > 0, scramble(number) >> 1, np.uint32(2**31))
-    labels, _, order = jax.lax.sort((labels, tickets, number), num_keys=2)
-    first = jax.lax.cummax(jnp.where(labels != jnp.roll(labels, 1), number, 0))
-    return groups.at[order].set(groups[order[first]])

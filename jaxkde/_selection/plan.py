@@ -16,6 +16,7 @@ from jaxkde._numerics.stages import stage
 from jaxkde._selection.descent import Method
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER
 from jaxkde._selection.structure import Structure
+from jaxkde._survey.survey import Survey
 
 UsersCriterion = Callable[[Array, Array, Array], Array]
 
@@ -27,6 +28,7 @@ _MOST_LANES, _MOST_NODES = 1024, 2**24
 
 class Request(NamedTuple):
     sample: Sample
+    survey: Survey
     init: Array | None
     floor: Array | None  # (d,), for the Gaussian that is searched for.
     jacobian: Jacobian | None = None

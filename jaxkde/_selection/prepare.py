@@ -13,7 +13,7 @@ from jaxkde._inputs.sample import Sample, clean
 from jaxkde._numerics import devices
 from jaxkde._numerics.tracing import constant, is_staged, is_traced
 from jaxkde._selection.reference import normal_ratio
-from jaxkde._summary.spread import robust_root
+from jaxkde._survey.spread import robust_root
 
 _SMALL = 2**16
 # A search takes more sums than this. Counting fewer pads further, since it is slow to compile.

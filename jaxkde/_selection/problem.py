@@ -1,7 +1,5 @@
 """What a criterion is built from: the rows with their ties dealt with, their scale and limits."""
 
-import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,19 +10,17 @@ from jax.lax import stop_gradient
 from jaxkde._engines.interface import Engine, Rows
 from jaxkde._engines.subset import measure_importance
 from jaxkde._inputs.groups import is_balanced
-from jaxkde._inputs.sample import clean, is_sound
+from jaxkde._inputs.sample import Sample, clean, is_sound
 from jaxkde._numerics.factors import deviations, is_valid
-from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.tracing import constant, poison
-from jaxkde._selection.copies import merge_copies
 from jaxkde._selection.dependence import with_effective_size
 from jaxkde._selection.limits import Limits, add_floor
 from jaxkde._selection.plan import Plan, Request, heavy_stage, light_stage
 from jaxkde._selection.reference import normal_ratio, oversmoothed_ratio
 from jaxkde._selection.result import Ties
-from jaxkde._summary.spread import robust_root
-from jaxkde._summary.tally import may_hold_equal_rows, tally
-from jaxkde._summary.ties import Rounding, find_atoms, find_rounding, on_atoms
+from jaxkde._survey.anchor import Anchor, find_anchor, weights_without_copies
+from jaxkde._survey.columns import Columns, on_atoms
+from jaxkde._survey.spread import robust_root
 
 # Two rows of equal weight, allowing for rounding.
 LEAST_SIZE = 2 - 1e-5
@@ -44,6 +40,7 @@ class Problem(NamedTuple):
     sums: Engine  # Of the rows that the criterion sees.
     centre: Array  # (d,), midway between their quartiles.
     root: Array  # Of their robust covariance, within the structure.
+    anchor: Array  # The same within their parts.
     step: Array  # (d,): the lattice that each column is rounded to, or 0.
     limits: Limits
     ties: Ties
@@ -59,122 +56,114 @@ class Problem(NamedTuple):
         return oversmoothed_ratio(self.n, len(self.root)) * self.root
 
 
-class _Clues(NamedTuple):
-    """What the search for copies needs, beside the problem."""
-
-    rounding: Rounding
-    sd: Array
-    floor: Array  # For rounding, and the user's.
-    stays: Array  # (d,): whether a column has an atom that could not be left out.
-    tied: Array  # Whether any rows can be copies.
+class _Untied(NamedTuple):
+    weights: Array
+    counts: Array
+    anchor: Anchor
 
 
-def pose(request: Request, radius: Array | None, plan: Plan, *, untie: bool) -> Problem:
-    """With `untie`, atoms are left out, copies count once, and rounding sets a floor.
-
-    Rows closer than the factor `radius` are copies too.
-    """
-    # The tests of a textbook minimum are for the own pairs as they are.
-    resize, plan = request.sample.groups is not None and plan.criterion != "lscv", plan.basic
+def pose(request: Request, plan: Plan, *, untie: bool) -> Problem:
+    """With `untie`, atoms are left out, copies count once, and rounding sets a floor."""
+    sample, found, untied = request.sample, request.survey, None
     ok = np.True_ if request.init is None else is_valid(constant(request.init))
-    problem, clues = _describe(request._replace(init=None), ok, plan=plan, untie=untie)
-    if clues is not None:
-        needed = clues.tied if radius is None else clues.tied | (radius[0, 0] > 0)
-        merge = functools.partial(_without_copies, problem, clues, radius, plan=plan)
-        problem = cond_any(needed, merge, problem)
-    return _resized(problem, plan=plan) if resize else problem
+    if untie:
+        weights = weights_without_copies(sample, found)
+        untied = _Untied(weights, found.draws, find_anchor(sample, found))
+    problem = _describe(sample, found.columns, untied, request.floor, ok, plan=plan.basic)
+    # The tests of a textbook minimum are for the own pairs as they are.
+    return allow_for_groups(problem, plan) if plan.criterion != "lscv" else problem
+
+
+def allow_for_groups(problem: Problem, plan: Plan) -> Problem:
+    return problem if problem.given.groups is None else _resized(problem, plan=plan.basic)
+
+
+def least_width(sd: Array) -> Array:
+    return max(_RESOLVED * float(jnp.finfo(sd.dtype).eps), _FINEST) * sd
+
+
+def limits_above(floor: Array | None, least: Array, rows: Rows) -> Limits:
+    if rows.bounds is None:
+        return Limits(floor, least, None)
+    return Limits(floor, least, jnp.maximum(rows.bounds.diameter, 0 if floor is None else floor))
 
 
 @light_stage
 def _describe(
-    request: Request, ok: Array, *, plan: Plan, untie: bool
-) -> tuple[Problem, _Clues | None]:
-    (sample, _, floor, jacobian), structure = request, plan.structure
+    sample: Sample,
+    columns: Columns,
+    untied: _Untied | None,
+    floor: Array | None,
+    ok: Array,
+    *,
+    plan: Plan,
+) -> Problem:
+    structure, groups = plan.structure, sample.groups
     ok &= is_sound(sample, 2) & (floor is None or ((floor >= 0) & (floor < jnp.inf)).all())
     x, w, bounds = clean(sample, ok)
-    counts, eps = sample.counts, float(jnp.finfo(x.dtype).eps)
-    given = Rows.of(x, w, bounds, counts)._replace(groups=sample.groups)
+    rows = given = Rows.of(x, w, bounds, sample.counts)._replace(groups=groups)
+    hit, left_out, copies = on_atoms(x, columns.spikes), jnp.array(False), jnp.ones_like(w[0])
+    if untied is not None:
+        rows, left_out = _without_atoms(given, untied, hit.any(0))
+        copies = (
+            (w > 0).sum() if sample.counts is None else jnp.where(w > 0, sample.counts, 0).sum()
+        )
+        copies = copies.astype(w.dtype) / untied.counts.sum()
     if bounds is not None and bounds.periodic:
         bounds = bounds.turned_to(x, w)
-        x = bounds.wrap(x)
-    rows = given._replace(columns=x, bounds=bounds)
+        rows = rows._replace(columns=bounds.wrap(x), bounds=bounds)
 
-    values = tally(x, w, counts)
-    atoms = find_atoms(values)
-    hit = on_atoms(x, atoms)
-    kept, left_out = jnp.where(hit.any(0), 0, w), jnp.array(False)
-    if untie:
-        rest = Rows.of(x, stop_gradient(kept), None, counts)
-        left_out = stop_gradient(kept).sum() ** 2 > _ROWS_PER_COLUMN * structure.d * rest.own
-        if sample.groups is not None:
-            left_out &= is_balanced(kept, sample.groups)
-        kept = jnp.where(left_out, kept, w)
-        rows = Rows.of(x, kept / kept.sum(), bounds, counts)._replace(groups=sample.groups)
-
-    centre, root = robust_root(x, rows.weights, rows.own, full=structure.name == "full")
+    centre, root = robust_root(rows.columns, rows.weights, rows.own, full=structure.name == "full")
     sd = deviations(root)
-    step, regular, users_step = find_rounding(values, atoms, sd, jacobian)
-    step = step * _stretch(x, w) if plan.guard else jnp.zeros_like(step)
-    least = max(_RESOLVED * eps, _FINEST) * sd
+    step = columns.step * _stretch(rows.columns, w) * plan.guard
+    least = least_width(sd)
     root, spread = _within_structure(root, step / 2, floor, plan)
-    ok = spread & (1 / given.own >= LEAST_SIZE)
-    ok &= sample.groups is None or is_balanced(w, sample.groups)
+    ok = spread & (1 / given.own >= LEAST_SIZE) & (groups is None or is_balanced(w, groups))
+    anchor = root = root * poison(ok, x.dtype)
 
-    lattice = jnp.where(regular, step, 0)
-    largest = atoms[:, :1] if given.bounds is None else given.bounds.wrap(atoms[:, :1])
+    if untied is None:
+        limits = limits_above(floor, jnp.maximum(least, step / 2), rows)
+    else:
+        anchor = jnp.where(untied.anchor.is_split, structure.restrict(untied.anchor.root), root)
+        # An atom that has to stay would draw its column's bandwidth down to nothing.
+        held = jnp.where(hit.any(1) & ~left_out, normal_ratio(1 / rows.own, len(x)) * sd, 0)
+        floor = jnp.maximum(jnp.maximum(step / 2, held), 0 if floor is None else floor)
+        # On a lattice the floor stops any collapse.
+        limits = limits_above(floor, jnp.where(columns.regular, 0, least), rows)
+
+    lattice, largest = jnp.where(columns.regular, step, 0), columns.spikes[:, :1]
+    for spike in columns.spikes.T[1:]:
+        largest = jnp.where(jnp.isinf(largest), spike[:, None], largest)
     ties = Ties(
-        step=jnp.where((users_step > 0) & plan.guard, users_step, lattice),
-        copies=jnp.ones((), x.dtype),
+        step=jnp.where((columns.users_step > 0) & plan.guard, columns.users_step, lattice),
+        copies=copies,
         atom=jnp.where(hit.any(1), largest[:, 0], 0),
-        atom_share=jnp.where(x == atoms[:, :1], w[None], 0).sum(1),
+        atom_share=jnp.where(x == largest, w[None], 0).sum(1),
         left_out=jnp.where(hit.any(0) & left_out, w, 0).sum(),
     )
-    clues = None
-    if untie:
-        least = jnp.where(regular, 0, least)  # There the floor stops any collapse.
-        floor = step / 2 if floor is None else jnp.maximum(floor, step / 2)
-        tied = (step > 0).any() | may_hold_equal_rows(values, x.shape[1])
-        clues = _Clues(Rounding(step, regular), sd, floor, hit.any(1) & ~left_out, tied)
-        limits = _limits(rows, clues, least)
-    else:
-        limits = _limits_above(floor, jnp.maximum(least, step / 2), rows)
     if plan.route.subsampled:
         importance = measure_importance(rows, root)
         given, rows = (part._replace(importance=importance) for part in (given, rows))
-    sums = plan.route.engine(rows._replace(labels=rows.numbers))
-    root *= poison(ok, x.dtype)
-    return Problem(given, sums, centre, root, lattice, limits, stop_gradient(ties), ok), clues
+    sums = plan.route.engine(rows)
+    return Problem(given, sums, centre, root, anchor, lattice, limits, stop_gradient(ties), ok)
 
 
-@heavy_stage
-def _without_copies(
-    problem: Problem, clues: _Clues, radius: Array | None, *, plan: Plan
-) -> Problem:
-    plain, least = problem.sums.rows, problem.limits.least
-    rows, distinct = merge_copies(plain, clues.rounding, clues.sd, least, radius, plan.route)
-    copies = jnp.where(distinct, 1, rows.own / plain.own)
-    return problem._replace(
-        sums=plan.route.engine(rows),
-        limits=_limits(rows, clues, least),
-        ties=dataclasses.replace(problem.ties, copies=copies),
-    )
+def _without_atoms(given: Rows, untied: _Untied, on_an_atom: Array) -> tuple[Rows, Array]:
+    """The rows without their copies; and whether enough remain for atoms to be left out too."""
+    (x, w, bounds), groups = given[:3], given.groups
+    w = untied.weights.astype(w.dtype) + 0 * stop_gradient(w)  # Bad input has made w NaN.
+    kept = jnp.where(on_an_atom, 0, w)
+    rest = Rows.of(x, stop_gradient(kept), None, untied.counts)
+    left_out = rest.weights.sum() ** 2 > _ROWS_PER_COLUMN * len(x) * rest.own
+    if groups is not None:
+        left_out &= is_balanced(kept, groups)
+    kept = jnp.where(left_out, kept, w)
+    return Rows.of(x, kept / kept.sum(), bounds, untied.counts)._replace(groups=groups), left_out
 
 
 @heavy_stage
 def _resized(problem: Problem, *, plan: Plan) -> Problem:
     return problem._replace(sums=plan.route.engine(with_effective_size(problem.sums, problem.root)))
-
-
-def _limits(rows: Rows, clues: _Clues, least: Array) -> Limits:
-    # An atom that has to stay would draw its column's bandwidth down to nothing.
-    held = jnp.where(clues.stays, normal_ratio(1 / rows.own, len(least)) * clues.sd, 0)
-    return _limits_above(jnp.maximum(clues.floor, held), least, rows)
-
-
-def _limits_above(floor: Array | None, least: Array, rows: Rows) -> Limits:
-    if rows.bounds is None:
-        return Limits(floor, least, None)
-    return Limits(floor, least, jnp.maximum(rows.bounds.diameter, 0 if floor is None else floor))
 
 
 def _within_structure(

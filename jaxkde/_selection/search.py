@@ -1,8 +1,7 @@
-"""The flow of a search. Ordinary data need only the first `solve`; three things call for another.
+"""The flow of a search. Ordinary data need one `solve`; two things call for another.
 
-1. The bandwidth resolves near copies of rows: solve again with them merged.
-2. A criterion other than "auto" has no sound minimum: solve for "auto".
-3. The data are too wide for an FFT lattice: solve again with exact sums.
+1. A criterion other than "auto" has no sound minimum: solve for "auto".
+2. The data are too wide for an FFT lattice: solve again with exact sums.
 
 The flow joins compiled stages. Where it can see their results, as in an eager call or its `grad`,
 it runs in Python and compiles only the stages that it reaches. Otherwise it is one program.
@@ -14,9 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._engines.choice import EXACT
@@ -29,7 +25,7 @@ from jaxkde._selection.criteria import recipe_for
 from jaxkde._selection.descent import Method
 from jaxkde._selection.plan import Plan, Request
 from jaxkde._selection.result import Reason, Selection, Status, first_of
-from jaxkde._selection.solve import Found, find_near_copies, solve, value_at
+from jaxkde._selection.solve import Found, solve, survey_for, value_at
 
 # With this much weight wrapped around a lattice, false pairs put a few percent into the gradient.
 _TOO_MUCH_WRAPPED = 0.01
@@ -58,21 +54,16 @@ def _search(request: Request, plan: Plan) -> Selection:
 
 def _with_fallback(request: Request, plan: Plan) -> Found:
     recipe = recipe_for(plan.criterion)
-    if recipe.untie and plan.guard:
-        found = _merging_near_copies(request, plan)
-    else:
-        found = solve(request, None, plan)
+    found = solve(request, plan)
     if not (plan.guard and recipe.falls_back):
         return found
     default = plan._replace(criterion="auto", method=Method(plan.structure))
-    plain = request._replace(init=None)
-    if plan.criterion == "lscv":
-        found = _redo(
-            found.fine, lambda plain: _reject_near_copies(plain, found, default), plain, found
-        )
 
     def fall_back(request: Request) -> Found:
-        other = _merging_near_copies(request._replace(init=None), default)
+        plain = request._replace(init=None)
+        if not recipe.untie:
+            plain = plain._replace(survey=survey_for(request.sample, request.jacobian, default))
+        other = solve(plain, default)
         bandwidth, ties = other.selection.bandwidth, other.selection.ties
         invalid = other.selection.status == Status.INVALID
         selection = dataclasses.replace(
@@ -88,43 +79,6 @@ def _with_fallback(request: Request, plan: Plan) -> Found:
     return _redo(
         (status == Status.FALLBACK) | (reason == Reason.UNFINISHED), fall_back, request, found
     )
-
-
-def _merging_near_copies(request: Request, plan: Plan) -> Found:
-    def radius_of(found: Found) -> Array:
-        return find_near_copies(request, found.last, plan)
-
-    if not is_staged():
-        found = solve(request, None, plan)
-        if not is_traced(found.fine):  # A user's optimiser may bring in lanes of its own.
-            if found.fine and np.any(radius := radius_of(found)):
-                return solve(request, radius, plan)
-            return found
-
-    # The same as a loop, so that `solve` is compiled once.
-    def turn(radius: Array) -> tuple[Found, Array, Array]:
-        found, first = solve(request, radius, plan), radius[0, 0] == 0
-        radius = cond_any(first & found.fine, lambda: radius_of(found), radius)
-        return found, radius, first & (radius[0, 0] > 0)
-
-    def step(state: tuple[Found, Array, Array], _: None) -> tuple[Any, None]:
-        return cond_any(state[2], lambda: turn(state[1]), state), None
-
-    none = jnp.zeros((plan.structure.d,) * 2, request.sample.rows.dtype)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: solve(request, none, plan)))
-    return jax.lax.scan(step, (blank, none, jnp.array(True)), length=2)[0][0]
-
-
-def _reject_near_copies(request: Request, found: Found, default: Plan) -> Found:
-    result = found.selection
-    groups = find_near_copies(request, found.last, default)[0, 0] > 0
-    groups &= result.status != Status.FALLBACK
-    result = dataclasses.replace(
-        result,
-        status=first_of((groups, Status.FALLBACK), otherwise=result.status),
-        reason=first_of((groups, Reason.FEW_NEIGHBOURS), otherwise=result.reason),
-    )
-    return found._replace(selection=result)
 
 
 def _redo(

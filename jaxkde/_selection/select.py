@@ -29,6 +29,7 @@ from jaxkde._selection.prepare import as_given, padded
 from jaxkde._selection.progress import progress_bar
 from jaxkde._selection.result import Selection, Status, first_of
 from jaxkde._selection.search import search
+from jaxkde._selection.solve import survey_for
 from jaxkde._selection.structure import STRUCTURES, Structure
 
 # A trace has an entry for every step that may be taken, and each costs time even if it is not.
@@ -116,19 +117,19 @@ def select_bandwidth(
     sample, frame = read_sample(
         data, weights, bounds, counts, groups=groups, periodic=periodic, transform=transform
     )
-    return select(sample, frame, read_kernel(kernel), options)
+    return select(sample, frame, *prepare(sample, frame, read_kernel(kernel), options))
 
 
-def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Selection:
+def prepare(
+    sample: Sample, frame: Frame, kernel: Kernel, options: Options, *, parts: bool = False
+) -> tuple[Request, Plan]:
+    """Checks the options, and surveys the rows; with their `parts`, if those are wanted."""
     _check(options, sample)
     criterion, structure, method, floor, optimizer, init, max_steps, guard, trace, progress = (
         options
     )
     d = sample.rows.shape[1]
     shape = Structure(structure, d, sample.bounded)
-    check_shape(sample, shape, floored=floor is not None)
-    if sample.groups is not None:
-        check_balance(sample.groups, sample.weights)
     check_fits((_MATRICES_HELD, d, d), f"a search in {d:,} columns", "give a bandwidth")
     if init is not None:
         init = cast(read_bandwidth(init, frame, "init"), sample.rows.dtype)
@@ -136,23 +137,31 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
         floor = _read_floor(floor, frame, sample.rows.dtype)
     if criterion == "auto" and not guard:
         criterion = "lscv"
-    if guard and criterion != "normal":
-        check_clusters(sample, frame)
 
     route, ratio = _route(sample, criterion, method), kernel.canonical_ratio(d)
     rows = as_given(sample, frame) if callable(criterion) else padded(sample, route)
     jacobian = frame.jacobian
     if jacobian is not None and callable(criterion):
         jacobian = dataclasses.replace(jacobian, origin=0 * jacobian.origin)
-    request = Request(rows, init, None if floor is None else floor / ratio, jacobian)
-    traced = is_traced(request) or is_staged()
+    traced = is_traced((rows, init, floor, jacobian)) or is_staged()
     progress = bool(progress) and not traced
     max_steps = min(int(max_steps), np.iinfo(np.int32).max)
     descent = Method(
         shape, optimizer or DEFAULT_OPTIMIZER, max_steps, bool(guard), bool(trace), progress
     )
     plan = Plan(criterion, route, descent, bool(guard), ratio, not frame.event_shape)
-    if progress:
+    found = survey_for(rows, jacobian, plan, parts=parts)
+    return Request(rows, found, init, None if floor is None else floor / ratio, jacobian), plan
+
+
+def select(sample: Sample, frame: Frame, request: Request, plan: Plan) -> Selection:
+    criterion, shape = plan.criterion, plan.structure
+    check_shape(sample, shape, floored=request.floor is not None)
+    if sample.groups is not None:
+        check_balance(sample.groups, sample.weights)
+    if plan.guard and criterion != "normal":
+        check_clusters(sample, frame)
+    if plan.method.progress:
         with progress_bar() as finish:
             result = search(request, plan)
             finish(result.steps, result.value)
@@ -160,7 +169,7 @@ def select(sample: Sample, frame: Frame, kernel: Kernel, options: Options) -> Se
         result = search(request, plan)
     if not is_traced(result) and int(result.status) == Status.INVALID:
         explain(sample, frame, shape, own=callable(criterion))
-    if guard:
+    if plan.guard:
         result = _if_resolved(result, sample)
     return result if callable(criterion) else _with_atoms_in_users_units(result, frame)
 

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._columns.axes import Jacobian
+from jaxkde._inputs.sample import Sample
 from jaxkde._numerics.factors import is_wider
 from jaxkde._numerics.interrupt import on_another_thread
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import constant, is_staged, poison
-from jaxkde._selection import driver, near_copies
+from jaxkde._selection import driver
 from jaxkde._selection.criteria import recipe_for
-from jaxkde._selection.criteria.amise import Estimate, variance
-from jaxkde._selection.cross_validation import too_few_neighbours
+from jaxkde._selection.criteria.amise import Estimate
 from jaxkde._selection.driver import Criterion, Minimum
 from jaxkde._selection.plan import Plan, Request, heavy_stage, light_stage
 from jaxkde._selection.problem import Problem, pose
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.result import Reason, Selection, Status, Trace, first_of
+from jaxkde._survey.survey import Survey, survey
 
 # A bandwidth this many times narrower than the oversmoothed one is worth a word to the user.
 _REMARKABLE = 50
@@ -30,8 +32,6 @@ _REMARKABLE = 50
 
 class Found(NamedTuple):
     selection: Selection
-    last: Array  # The factor where the search ended, even if it collapsed; or a finer and better.
-    fine: Array  # Whether that is narrow enough to be resolving near copies.
     wrapped: Array  # The weight that an FFT lattice for the bandwidth cannot hold.
 
 
@@ -46,42 +46,32 @@ class _Outcome(NamedTuple):
     trace: Trace | None = None
 
 
-class _Report(NamedTuple):
-    selection: Selection
-    last: Array
-    sparse: Array  # Whether its kernels hold few rows.
-    ok: Array
-    fine: Array
-    suspect: Array  # Whether a finer factor may be better.
-
-
-def solve(request: Request, radius: Array | None, plan: Plan) -> Found:
-    """`radius` is as for `pose`."""
+def survey_for(
+    sample: Sample, jacobian: Jacobian | None, plan: Plan, *, parts: bool = False
+) -> Survey:
+    """With as much as the plan's criterion needs, and the `parts` if they are wanted anyway."""
     untie = recipe_for(plan.criterion).untie and plan.guard
-    problem = pose(request, radius, plan, untie=untie)
-    optimise = _own_program(_optimise, plan) if plan.is_own else _optimise
-    outcome = optimise(problem, request.init, plan=plan)
-    selection, last, sparse, ok, fine, suspect = _report(problem, outcome, plan=plan.standard)
-
-    problem, last, factor = constant((problem, last, outcome.factor))
-    if untie:
-        look = functools.partial(
-            near_copies.look_deeper, problem, last, sparse, ok, plan=plan.basic
-        )
-        last, fine = cond_any(suspect, look, (last, fine))
-    wrapped = _wrapped(problem, factor, ok, plan=plan.basic) if plan.route.fft else jnp.float32(0)
-    return Found(selection, last, fine, wrapped)
+    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
+    anchored = plan.structure.size > 1 or plan.criterion != "auto"
+    return survey(sample, jacobian, copies=untie or parts, parts=(untie and anchored) or parts)
 
 
-def find_near_copies(request: Request, last: Array, plan: Plan) -> Array:
-    """The radius of the near copies that the factor `last` resolves, or 0."""
-    problem = pose(constant(request), None, plan, untie=True)
-    return near_copies.group_radius(problem, last, plan=plan.basic)
+def solve(request: Request, plan: Plan) -> Found:
+    problem = pose(request, plan, untie=recipe_for(plan.criterion).untie and plan.guard)
+    outcome = optimise(problem, request.init, plan)
+    selection, ok = _report(problem, outcome, plan=plan.standard)
+    if not plan.route.fft:
+        return Found(selection, jnp.float32(0))
+    return Found(selection, _wrapped(*constant((problem, outcome.factor)), ok, plan=plan.basic))
+
+
+def optimise(problem: Problem, init: Array | None, plan: Plan) -> _Outcome:
+    return (_own_program(_optimise, plan) if plan.is_own else _optimise)(problem, init, plan=plan)
 
 
 def value_at(request: Request, bandwidth: Array, plan: Plan) -> Array:
     """The plan's criterion, at a bandwidth that another has chosen."""
-    problem = pose(request, None, plan, untie=recipe_for(plan.criterion).untie)
+    problem = pose(request, plan, untie=recipe_for(plan.criterion).untie)
     value = _own_program(_value_at, plan) if plan.is_own else _value_at
     return value(problem, bandwidth, plan=plan)
 
@@ -173,7 +163,8 @@ def _wrapped(problem: Problem, factor: Array, ok: Array, *, plan: Plan) -> Array
 
 
 @light_stage
-def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> _Report:
+def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> tuple[Selection, Array]:
+    """And whether it is valid."""
     factor, value, minimum = outcome[:3]
     ok, last, steps = problem.ok, stop_gradient(factor), jnp.int32(0)
     if minimum is None:
@@ -193,14 +184,7 @@ def _report(problem: Problem, outcome: _Outcome, *, plan: Plan) -> _Report:
     reason = first_of((~ok, Reason.NONE), otherwise=reason)
     bandwidth = plan.bandwidth(factor) + nan
     trace, ties = stop_gradient(outcome.trace), problem.ties
-    selection = Selection(bandwidth, value + nan, steps, status, reason, trace, ties)
-
-    problem, factor, value = stop_gradient((problem, factor, value))
-    # The value of "auto" is LSCV, and −LSCV / V counts the rows that share a kernel.
-    neighbours = -value / variance(factor, problem.n)
-    sparse = (neighbours < too_few_neighbours(problem.n, len(x))) & (plan.criterion == "auto")
-    fine = ok & near_copies.may_resolve_groups(problem, last, sparse)
-    return _Report(selection, last, sparse, ok, fine, near_copies.may_go_deeper(problem, last))
+    return Selection(bandwidth, value + nan, steps, status, reason, trace, ties), ok
 
 
 def _verdict(end: Minimum, fault: Array, problem: Problem, plan: Plan) -> tuple[Array, Array]:

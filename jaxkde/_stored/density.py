@@ -9,23 +9,40 @@ from jaxkde._columns.axes import BY_NAME
 from jaxkde._columns.bounds import Bounds
 from jaxkde._density.grid import Grid
 from jaxkde._density.model import Model
+from jaxkde._density.parts import Atoms, Blocks
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.origin import split_origin
 from jaxkde._inputs.sample import Sample
-from jaxkde._numerics.tracing import Numeric
+from jaxkde._parts.split import Split
 from jaxkde._questions.modes import Modes
 from jaxkde._questions.region import Region
 from jaxkde._selection.result import Selection
+from jaxkde._survey.mixture import Normals
+from jaxkde._survey.survey import Copies, Scale
 
-FORMAT = 5
+FORMAT = 6
+_PARTS = "blocks", "atoms", "split", "copies"
+# By the name of the field that holds each. Their own fields' names are part of the format.
+_CLASSES: dict[str, Any] = {
+    "blocks": Blocks,
+    "atoms": Atoms,
+    "split": Split,
+    "copies": Copies,
+    "scale": Scale,
+    "pilot": Normals,
+}
 # What a `KDE` or a `Grid` from an earlier format may lack. Its bounds may also name no periods.
-ADDED = dict.fromkeys(("groups", "scales", "column_kinds", "observed", "adapted"))
+ADDED = dict.fromkeys(("groups", "scales", "column_kinds", "observed", "adapted", *_PARTS))
 
 
 def pack(
-    selection: Selection | None, model: Model, frame: Frame, adapted: Numeric | None
+    selection: Selection | None,
+    model: Model,
+    frame: Frame,
+    split: Split | None = None,
+    copies: Copies | None = None,
 ) -> dict[str, Any]:
-    model, adapted = jax.device_get((model, adapted))
+    model, split, copies = jax.device_get((model, split, copies))
     bounds = model.sample.bounds
     return {
         "selection": selection,
@@ -35,8 +52,10 @@ def pack(
         "counts": model.sample.counts,
         "groups": model.sample.groups,
         "scales": model.sample.scales,
-        "observed": model.sample.observed,
-        "adapted": adapted,
+        "blocks": _plain(model.blocks),
+        "atoms": _plain(model.atoms),
+        "split": _plain(split),
+        "copies": _plain(copies),
         "bounds": bounds and (bounds.low, bounds.high, bounds.columns, bounds.periodic),
         "bandwidth": model.bandwidth,
         "kernel": model.kernel,
@@ -45,14 +64,53 @@ def pack(
     }
 
 
-def unpack(state: dict[str, Any]) -> tuple[Selection | None, Model, Frame, Numeric | None]:
+def unpack(
+    state: dict[str, Any],
+) -> tuple[Selection | None, Model, Frame, Split | None, Copies | None]:
+    state = state if state["observed"] is None else _from_moved_rows(state)
     bounds = state["bounds"] and Bounds(*state["bounds"])
-    names = "counts", "log_weights", "groups", "scales", "observed"
-    per_row = {name: state[name] for name in names}
+    per_row = {name: state[name] for name in ("counts", "log_weights", "groups", "scales")}
     sample, frame = Sample(state["rows"], state["weights"], bounds, **per_row), _unpack_frame(state)
-    model = Model(sample, state["bandwidth"], state["kernel"], state["separable"], frame.jacobian)
-    selection, model, adapted = jax.device_put((state["selection"], model, state["adapted"]))
-    return selection, model, frame, adapted
+    blocks, atoms, split, copies = (_rebuilt(name, state[name]) for name in _PARTS)
+    kernels = state["bandwidth"], state["kernel"], state["separable"]
+    model = Model(sample, *kernels, frame.jacobian, blocks, atoms)
+    selection, model, split, copies = jax.device_put((state["selection"], model, split, copies))
+    return selection, model, frame, split, copies
+
+
+def _plain(item: Any) -> Any:
+    """With a dict in place of each of the `_CLASSES`."""
+    if not isinstance(item, tuple(_CLASSES.values())):
+        return item
+    fields = item._asdict() if isinstance(item, tuple) else vars(item)
+    return {name: _plain(value) for name, value in fields.items()}
+
+
+def _rebuilt(name: str, fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    return _CLASSES[name](**{key: _rebuilt(key, value) for key, value in fields.items()})
+
+
+def _from_moved_rows(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 5 had a centre and a scale for each row of an adaptive estimate. That is one block."""
+    centres, h, logs = state["rows"], state["bandwidth"], state["log_weights"]
+    state = state | {"rows": state["observed"]}
+    if state["adapted"] is not None and not state["adapted"].any():
+        return state | {"scales": None}
+    (*batch, n, d), dtype = centres.shape, centres.dtype
+    logs = np.zeros((*batch, n), dtype) if logs is None else logs
+    is_matrix = h.ndim == len(batch) + 2
+    H = h if is_matrix else h.reshape(*batch, -1, 1) ** 2 * np.eye(d, dtype=dtype)
+    blocks = {
+        "part": np.zeros((*batch, 1), np.int32),
+        "bandwidths": H[..., None, :, :],
+        "row": np.broadcast_to(np.arange(n, dtype=np.int32), (*batch, 1, n)),
+        "centres": centres[..., None, :, :],
+        "log_weights": (logs - np.log(np.exp(logs).sum(-1, keepdims=True)))[..., None, :],
+        "widening": np.ones((*batch, 1, d), dtype),
+    }
+    return state | {"blocks": blocks}
 
 
 def upgrade(state: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +134,7 @@ def unpack_grid(state: dict[str, Any]) -> Grid:
 
 def pack_region(region: Region) -> dict[str, Any]:
     level = {"log_level": jax.device_get(region.log_level)}
-    return level | pack(None, region._model, region._frame, None)
+    return level | pack(None, region._model, region._frame)
 
 
 def unpack_region(state: dict[str, Any]) -> Region:

@@ -51,7 +51,7 @@ _FORMS = {
     **{cls.__name__: _of_codes(cls) for cls in (Reason, Status)},
     "KDE": _Form(
         (KDE,),
-        lambda kde: density.pack(kde.selection, kde._held, kde._frame, kde._adapted),
+        lambda kde: density.pack(kde.selection, kde._held, kde._frame, kde._split, kde._copies),
         lambda state: KDE(*density.unpack(state)),
     ),
     "Modes": _Form((Modes,), density.pack_modes, density.unpack_modes),
@@ -77,7 +77,7 @@ def load(name: str, number: int, state: State) -> Any:
         raise ValueError(
             f"this {name} was pickled by a later release of jaxkde; upgrade to load it."
         )
-    if name in ("KDE", "Grid"):
+    if name in ("KDE", "Grid", "Region"):
         state = density.ADDED | state
     return _FORMS[name].unpack(state)
 

@@ -110,7 +110,9 @@ def _view(diagonal: "Axes", given: np.ndarray) -> tuple[float, float]:
     scale, ends = diagonal.xaxis.get_transform(), []
     for line in diagonal.lines:
         x, y = np.asarray(line.get_data(), float)
-        if (mass := np.r_[0, np.cumsum(np.diff(x) * (y[1:] + y[:-1]))])[-1] > 0:  # Not a rug.
+        if len(x) == 2:  # An atom's stem.
+            ends += [*scale.transform(x[:1])]
+        elif (mass := np.r_[0, np.cumsum(np.diff(x) * (y[1:] + y[:-1]))])[-1] > 0:  # Not a rug.
             z, levels = scale.transform(x), [_UNSEEN, 0.025, 0.975, 1 - _UNSEEN]
             low, lower, upper, high = np.interp(levels, mass / mass[-1], z)
             # A heavy tail would leave the bulk a needle. A far peak is still shown.

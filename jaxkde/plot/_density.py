@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxkde._columns.axes import Log
 from jaxkde._density import mesh
+from jaxkde._density.kernels import without_spikes
 from jaxkde._density.model import Model
 from jaxkde._density.tabulate import read_limits
 from jaxkde._inputs.box import BoxLike
@@ -126,12 +127,16 @@ def draw(
         if isinstance(axis, Log):
             set_scale("log")
     if model.d == 1:
+        model, spikes = without_spikes(model)
         nodes, values = mesh.curve(model, box)
+        values = values * (1 - sum(spikes.values()))
         span = _cropped(model, [nodes], values > _VISIBLE * values.max(), box)
         nodes, values = nodes[span], values[span]
         axes = [frame.along(0, nodes + origin)]
         colour = ax.plot(*axes, values, **style)[0].get_color()
         ax.update_datalim([(axes[0][0], 0)])  # Or a flat density would look like a wave.
+        for place, share in spikes.items():
+            _stem(ax, float(frame.along(0, place + origin)[0]), share, axes[0], colour)
         if band:
             nodes = mesh.thinned(model, nodes, _MOST_BAND_NODES)
             centred = dataclasses.replace(kde, _frame=mesh.own_frame(model))
@@ -153,6 +158,24 @@ def draw(
     label(ax, *(frame.columns or [None] * model.d), "density")
 
 
+def _stem(ax: "Axes", place: float, share: float, curve: np.ndarray, colour: Any) -> None:
+    """An atom, as tall a share of the axes as it has. A far one stands at the curve's end."""
+    low, high = curve[0], curve[-1]
+    is_near = 2 * low - high <= place <= 2 * high - low
+    x, text = place, f"{100 * share:.2g}%"
+    if not is_near:
+        x, text = np.clip(place, low, high), f"{text} at {place:.7g}"
+    line = {"color": colour, "linestyle": "-" if is_near else ":", "marker": "o", "markevery": [1]}
+    ax.plot([x, x], [0, share], transform=ax.get_xaxis_transform(), scaley=False, **line)
+    side = 1 if x < (low + high) / 2 else -1
+    beside = {
+        "xytext": (6 * side, 0),
+        "textcoords": "offset points",
+        "ha": "left" if side > 0 else "right",
+    }
+    ax.annotate(text, (x, share), xycoords=ax.get_xaxis_transform(), va="center", **beside)
+
+
 def open_sides(box: np.ndarray) -> BoxLike:
     return tuple([end if np.isfinite(end) else None for end in side] for side in box)
 
@@ -161,14 +184,14 @@ def _has_band(kde: KDE) -> bool:
     """Under a transform, the Jacobian can make a band swamp the curve."""
     model = kde._model
     plain = model.kernel == GAUSSIAN and model.sample.bounds is None and model.jacobian is None
-    return plain and len(model.sample.rows) <= _MOST_BAND_ROWS
+    return plain and not without_spikes(model)[1] and len(model.sample.rows) <= _MOST_BAND_ROWS
 
 
 def _cropped(
     model: Model, axes: list[np.ndarray], shown: np.ndarray, box: BoxLike
 ) -> tuple[slice, ...]:
     """The nodes around the rows and what is `shown`. Wide kernels reach far beyond both."""
-    if model.sample.scales is None or not shown.any():
+    if (model.sample.scales is None and model.blocks is None) or not shown.any():
         return (slice(None),) * len(axes)
     rows, spans = _marked(model), []
     for nodes, x, at, low, high in zip(axes, rows.T, np.nonzero(shown), *box, strict=True):
@@ -216,7 +239,7 @@ def _regions(
 
 def _marked(model: Model) -> np.ndarray:
     """Rows drawn by weight, so that light rows are mostly left out."""
-    rows, weights = jax.device_get((model.sample.unmoved.rows, model.sample.weights))
+    rows, weights = jax.device_get((model.sample.rows, model.sample.weights))
     return rows[np.unique(draw_rows(len(rows), weights, _MOST_MARKS))]
 
 

@@ -19,7 +19,6 @@ from jaxkde._engines.interface import View
 from jaxkde._numerics.factors import deviations, log_det, whiten
 from jaxkde._numerics.linalg import diagonal
 from jaxkde._numerics.rows import extent
-from jaxkde._selection.anchor import anchor
 from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.driver import Criterion
 from jaxkde._selection.limits import add_floor
@@ -47,13 +46,13 @@ class _Args(NamedTuple):
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
-    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
-    root = problem.root if plan.structure.size == 1 else anchor(problem, plan)
-    return _build(problem, root, plan=plan.basic)
+    return _build(problem, plan=plan.basic)
 
 
 @light_stage
-def _build(problem: Problem, root: Array, *, plan: Plan) -> Criterion:
+def _build(problem: Problem, *, plan: Plan) -> Criterion:
+    # With one parameter there is no shape to hold, and the descent finds clusters by itself.
+    root = problem.root if plan.structure.size == 1 else problem.anchor
     structure, floor = plan.structure, problem.limits.floor
     assert floor is not None
     anchored = add_floor(oversmoothed_ratio(problem.n, structure.d) * root, floor, structure)

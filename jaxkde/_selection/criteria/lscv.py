@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxkde._engines.interface import Engine, View
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.linalg import diagonal
-from jaxkde._selection.cross_validation import MUCH_FINER, CrossValidation, too_few_neighbours
+from jaxkde._selection.cross_validation import CrossValidation
 from jaxkde._selection.driver import Criterion
 from jaxkde._selection.plan import Plan, light_stage
 from jaxkde._selection.problem import Problem
@@ -18,6 +18,8 @@ from jaxkde._selection.result import Reason, first_of
 # Halving a sound bandwidth raises LSCV by at least this share of the rise in V. Copies of rows
 # cancel that rise.
 _CLIMB = 0.6
+# Copies of rows look the same to a kernel this many times narrower. Real structure does not.
+_MUCH_FINER = 50
 
 
 def build(problem: Problem, plan: Plan) -> Criterion:
@@ -56,9 +58,10 @@ def _diagnose(lscv: CrossValidation, sums: Engine, factor: Array) -> Array:
         state = cond_any(~state[0], halve, state)
         return state, state[1]
 
-    start, shrinks = (jnp.array(False), 0 * lscv.own), jnp.array([1, MUCH_FINER], factor.dtype)
+    start, shrinks = (jnp.array(False), 0 * lscv.own), jnp.array([1, _MUCH_FINER], factor.dtype)
     (climbs, _), (neighbours, _) = jax.lax.scan(measure, start, shrinks)
-    few = ~(neighbours >= too_few_neighbours(1 / lscv.own, d))
+    # The fourth root of n^(4/(d+4)), which is about how many rows a sound kernel holds.
+    few = ~(neighbours >= lscv.own ** (-1 / (d + 4)))
     return first_of(
         (~climbs, Reason.REPEATED_ROWS), (few, Reason.FEW_NEIGHBOURS), otherwise=Reason.NONE
     )

@@ -15,7 +15,7 @@ from jaxkde._selection.plan import Plan, light_stage
 from jaxkde._selection.problem import Problem
 from jaxkde._selection.reference import normal_ratio
 from jaxkde._selection.structure import Structure
-from jaxkde._summary.spread import robust_root
+from jaxkde._survey.spread import robust_root
 
 # A column is taken as a function of the others if they leave under this share of its spread.
 _COLLINEAR = 1e-3

@@ -12,7 +12,6 @@ from jax import Array
 
 from jaxkde._numerics.factors import covariance, whiten
 from jaxkde._numerics.linalg import dot
-from jaxkde._selection.anchor import anchor
 from jaxkde._selection.criteria.amise import Estimate, relative_amise, variance
 from jaxkde._selection.descent import Method, local_minimum
 from jaxkde._selection.limits import add_floor
@@ -29,13 +28,13 @@ _WIDEST_PILOT, _SLIVER = 0.25, 1e-3
 
 
 def build(problem: Problem, plan: Plan) -> Estimate:
-    return _build(problem, anchor(problem, plan), plan=plan.basic)
+    return _build(problem, plan=plan.basic)
 
 
 @heavy_stage
-def _build(problem: Problem, root: Array, *, plan: Plan) -> Estimate:
+def _build(problem: Problem, *, plan: Plan) -> Estimate:
     structure, sums, limits = plan.structure, problem.sums, problem.limits
-    d, n, root = structure.d, problem.n, _INFLATION * root
+    d, n, root = structure.d, problem.n, _INFLATION * problem.anchor
     if limits.floor is not None:
         root = add_floor(root, limits.floor, structure)
     widest = None if limits.widths is None else _WIDEST_PILOT * limits.widths

@@ -1,4 +1,4 @@
-"""Adaptive estimates: when `fit` makes one, and that it is right on data of several scales."""
+"""Estimates in parts: when `fit` makes one, and that every question of it is answered right."""
 
 import pickle
 
@@ -11,18 +11,26 @@ from matplotlib.path import Path
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
-from jaxkde import datasets, fit, pdf, plot, theory
-from jaxkde._adaptive import validation
-from jaxkde._adaptive.rule import CANDIDATES, PILOT_WIDTH
+from jaxkde import datasets, fit, plot, theory
 
 KEY = jax.random.key(0)
 slow, optimised = pytest.mark.slow, pytest.mark.optimised
 
 
 def is_adaptive(kde):
-    changed = bool((kde.scales != 1).any())
-    assert ("adaptive" in repr(kde)) == changed
-    return changed
+    split = len(kde.parts) > 1
+    assert ("adaptive" in repr(kde)) == split
+    return split
+
+
+def as_mixture(kde):
+    """The weights, centres (k, d) and covariances of all its kernels, in float64."""
+    d, found = np.size(kde.data[0]), []
+    for share, part in kde.parts:
+        H, w = np.asarray(part.bandwidth, float), np.asarray(part.weights, float)
+        H = np.broadcast_to(H if H.ndim else H**2, (len(w), d, d))
+        found.append((share * w, np.asarray(part.data, float).reshape(-1, d), H))
+    return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
 
 
 def with_den(rng, n, d=2, share=0.15, ratio=100):
@@ -41,7 +49,8 @@ def test_it_adapts_only_where_one_width_cannot_serve(rng):
     assert is_adaptive(kde)
     assert_array_equal(kde.data, np.float32(skewed))
     assert_array_equal(kde.bandwidth, fit(skewed, adaptive=False).bandwidth)
-    mixture = stats.norm(kde.centres, kde.bandwidth * kde.scales).pdf(skewed[:, None]).mean(1)
+    w, centres, variances = as_mixture(kde)
+    mixture = stats.norm(centres[:, 0], variances[:, 0, 0] ** 0.5).pdf(skewed[:, None]) @ w
     assert_allclose(kde.pdf(skewed), mixture, rtol=1e-4)
     for fixed in (
         fit(skewed, 0.1),
@@ -50,15 +59,18 @@ def test_it_adapts_only_where_one_width_cannot_serve(rng):
         fit(faithful),
     ):
         assert not is_adaptive(fixed)
-        assert_array_equal(fixed.centres, fixed.data)
+        assert fixed.parts == ((1, fixed),)
     assert is_adaptive(fit(skewed, 0.1, adaptive=True))
-    assert jax.tree.structure(fit(faithful[:, 0])) == jax.tree.structure(kde)
+    assert_array_equal(kde.scales, 1)
+    assert_array_equal(kde.centres, kde.data)
+    plain = fit(rng.normal(size=300))
+    jax.tree.map(lambda a, b: np.stack([a, b]), plain, kde)  # One structure, as `vmap` gives.
 
 
 def test_bad_options():
     with pytest.raises(ValueError, match="True, False or 'auto'"):
         fit([0.0, 1.0], 1.0, adaptive="yes")
-    with pytest.raises(ValueError, match="chooses the scales"):
+    with pytest.raises(ValueError, match="chooses the widths"):
         fit([0.0, 1.0], 1.0, adaptive=True, scales=[1, 2])
 
 
@@ -145,32 +157,77 @@ def test_it_lowers_the_squared_error(truth, n):
     assert np.mean([np.log(error(x, True) / error(x, False)) for x in samples]) < np.log(0.85)
 
 
-@pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=slow)])
-def test_a_held_out_row_does_not_help_to_place_the_others(grouped, rng, monkeypatch):
-    x, labels = 3 * rng.normal(size=(30, 2)), np.arange(30) // (3 if grouped else 1)
+def test_a_given_bandwidth_sets_the_size_of_the_parts_kernels(rng):
+    kde = fit(rng.lognormal(0, 2, 300), 0.1, adaptive=True)
+    sizes = [(share, np.log(part.bandwidth)) for share, part in kde.parts if len(part.data) > 1]
+    assert_allclose(
+        np.average(np.array(sizes)[:, 1], weights=np.array(sizes)[:, 0]), np.log(0.1), 0.03
+    )
 
-    def pilot(rows, at):
-        gaps = rows[None] - at[:, None]
-        terms = np.exp(-(gaps**2).sum(-1) / (2 * PILOT_WIDTH**2)) / 30
-        return terms.sum(1), (terms[..., None] * gaps).sum(1) / PILOT_WIDTH**2
 
-    def mixture(rows, c, alpha, s):
-        p, slope = pilot(rows, rows)
-        v = np.maximum(c**2 * (p / pilot(x, x)[0].mean()) ** (-2 * alpha), 1)
-        return rows + (s / 2 * v / p)[:, None] * slope, v
+def test_the_options_reach_every_part(rng):
+    data = rng.lognormal(0, 1.5, (300, 2)) @ [[1, 0.5], [0, 1]]
+    plain, wider = fit(data), fit(data, adjust=2)
+    assert any(part.bandwidth[0, 1] != 0 for _, part in plain.parts if len(part.data) > 1)
+    for (_, part), (_, wide) in zip(plain.parts, wider.parts, strict=True):
+        assert_allclose(wide.bandwidth, 4 * part.bandwidth, rtol=1e-5)
+    floored = fit(data, structure="diagonal", floor=0.7)
+    assert is_adaptive(floored)
+    for _, part in floored.parts:
+        assert part.bandwidth[0, 1] == 0
+        assert (np.diag(part.bandwidth) >= 0.49).all()
 
-    def normal(gaps, v):
-        return (np.exp(-(gaps**2).sum(-1) / (2 * v)) / (2 * np.pi * v)).mean()
 
-    def lscv(rule):
-        z, v = mixture(x, *rule)
-        folds = [mixture(x[labels != label], *rule) for label in labels]
-        held_out = np.mean([normal(row - z, v) for row, (z, v) in zip(x, folds, strict=True)])
-        return normal(z[:, None] - z[None], v[:, None] + v[None]) - 2 * held_out
+@slow
+def test_the_answers_are_those_of_its_normal_mixture(rng):
+    a = rng.exponential(size=400)
+    kde = fit(np.c_[a, a**2 + 0.3 * rng.normal(size=400)], weights=0.5 + rng.random(400))
+    assert is_adaptive(kde)
+    w, centres, covariances = as_mixture(kde)
+    assert_allclose(w.sum(), 1, rtol=1e-5)
+    truth, points = theory.NormalMixture(w, centres, covariances), np.c_[a[:20], a[:20] ** 2]
+    assert_allclose(kde.pdf(points), truth.pdf(points), rtol=1e-3)
+    slopes = jax.vmap(jax.grad(lambda y: jax.numpy.log(truth.pdf(y))))(np.float32(points))
+    assert_allclose(kde.score(points), slopes, rtol=1e-2, atol=1e-2)
+    mean = w @ centres
+    spread = np.tensordot(w, covariances, 1) + (centres - mean).T * w @ (centres - mean)
+    assert_allclose(kde.mean(), mean, rtol=1e-4)
+    assert_allclose(kde.covariance(), spread, rtol=1e-3)
+    draws = np.asarray(kde.sample(KEY, 50_000))
+    assert_allclose(
+        kde.probability([0.5, 0], [2, 1]),
+        ((draws > [0.5, 0]) & (draws < [2, 1])).all(1).mean(),
+        atol=0.008,
+    )
+    grid = kde.grid(32, ([0, -1], [3, 5]))
+    nodes = np.stack(np.meshgrid(*grid.axes, indexing="ij"), -1)
+    assert_allclose(grid.density, kde.pdf(nodes), rtol=1e-3, atol=1e-6)
+    modes = kde.modes()
+    assert modes.density[0] >= grid.density.max()
+    assert_allclose(kde.score(modes.locations[0]), 0, atol=0.05)
+    region = kde.region(0.9)
+    inside = np.asarray(region.contains(draws))
+    assert_allclose(region.volume, (inside / kde.pdf(draws)).mean(), rtol=0.05)
 
-    model, one = fit(x, 1.0, groups=labels if grouped else None)._model, np.float32(1)
-    scores = jax.jit(lambda: validation.score_rules(*validation.thin(model, one), one))()
-    assert_allclose(scores / (4 * np.pi), [lscv(rule) for rule in CANDIDATES], rtol=1e-4)
+
+@slow
+@optimised
+def test_lattices_serve_a_large_estimate_in_parts(rng):
+    kde, points = fit(with_den(rng, 40_000, share=0.3, ratio=10)), with_den(rng, 20_000, ratio=10)
+    assert is_adaptive(kde)
+    exact = kde.pdf(points)
+    assert_allclose(kde.pdf(points, method="fft"), exact, atol=2e-3 * exact.max())
+    grid = kde.grid()
+    nodes = np.stack(np.meshgrid(*grid.axes, indexing="ij"), -1)[::4, ::4]
+    assert_allclose(grid.density[::4, ::4], kde.pdf(nodes), atol=2e-3 * exact.max())
+
+
+@slow
+@optimised
+def test_the_kernels_grow_with_the_rows_and_not_with_the_parts(rng):
+    kde = fit(rng.lognormal(0, 1, (50_000, 5)), "normal", adaptive=True)
+    assert len(kde.parts) == 10
+    assert sum(len(part.data) for _, part in kde.parts) <= 3 * 50_000 + 2
 
 
 @slow
@@ -192,7 +249,7 @@ def test_it_is_a_density_and_its_methods_agree(options, rng):
     assert_allclose(kde.cdf(x), integral, atol=2e-3)
     assert stats.kstest(np.asarray(kde.sample(KEY, 2048)), kde.cdf).pvalue > 1e-4
     assert_allclose(
-        pdf(x, kde.centres, kde.bandwidth, scales=kde.scales, weights=kde.weights, **options),
+        sum(share * part.pdf(x) for share, part in kde.parts),
         kde.pdf(x),
         rtol=1e-3,
         atol=1e-7,
@@ -217,10 +274,9 @@ def test_units_order_padding_and_counts_change_nothing(rng):
     data = rng.lognormal(0, 1.5, (200, 2))
     kde, order = fit(data), rng.permutation(200)
     moved = fit(data[order] * [1e-6, 1e6] + [0, 1e11])
-    assert_allclose(moved.scales, kde.scales[order], rtol=0.01)
-    assert_allclose((moved.centres - [0, 1e11]) / [1e-6, 1e6], kde.centres[order], atol=0.01)
+    assert_allclose(moved.pdf(data * [1e-6, 1e6] + [0, 1e11]), kde.pdf(data), rtol=0.01)
     padded = fit(np.r_[data, np.full((2900, 2), np.nan)], weights=np.arange(3100) < 200)
-    assert_allclose(padded.scales[:200], kde.scales, rtol=0.03)
+    assert_allclose(padded.pdf(data), kde.pdf(data), rtol=0.01)
     rounded = np.ceil(20 * rng.lognormal(0, 1.5, 500))
     values, counts = np.unique(rounded, return_counts=True)
     assert_allclose(fit(values, counts=counts).pdf(values), fit(rounded).pdf(values), rtol=0.01)
@@ -253,7 +309,6 @@ def test_copies_and_atoms(rng):
     copied = fit(np.repeat(rows, 5, 0))
     assert_allclose(copied.logpdf(fresh).mean(), fit(rows).logpdf(fresh).mean(), atol=0.05)
     assert not is_adaptive(fit(metropolis(2 * rng.normal(size=(2000, 2)), rng)))
-    assert not is_adaptive(fit(np.r_[rng.normal(15, 3, 400), np.full(100, -9999)]))
     assert np.isfinite(fit([1.0], 1.0, adaptive=True).logpdf(2))
     assert np.isfinite(fit(np.ones((5, 2)), 1.0, adaptive=True).logpdf([1, 2]))
 
@@ -266,8 +321,8 @@ def test_it_decides_alike_under_jit_and_vmap(rng):
     def answers(x):
         kde = fit(x)
         return (
-            kde.scales,
-            kde.centres,
+            kde.mean(),
+            kde.quantile(0.3),
             kde.logpdf(points),
             kde.hdr_levels(0.9),
             kde.grid(16).density,
@@ -277,7 +332,7 @@ def test_it_decides_alike_under_jit_and_vmap(rng):
     for lane, x in enumerate(samples[:2]):
         for batched, eager in zip(batch, answers(x), strict=True):
             assert_allclose(batched[lane], eager, rtol=2e-3, atol=1e-4)
-    assert (batch[0][0] == 1).all()
+    assert [is_adaptive(fit(x)) for x in samples[:2]] == [False, True]
     assert np.isnan(batch[2][2]).all()
 
 

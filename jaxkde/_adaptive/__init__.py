@@ -1,1 +1,0 @@
-"""Adaptive estimates: a width and a centre for each row."""

@@ -1,0 +1,1 @@
+"""An estimate in parts: a pilot mixture shares out the rows, and each part gets its own H."""

@@ -1,0 +1,133 @@
+"""Finds the parts' bandwidths, and lets held-out rows choose how far to shrink them, or one H."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxkde._density.held_out import log_held_out
+from jaxkde._density.model import Model
+from jaxkde._density.parts import Atoms
+from jaxkde._inputs.sample import Sample
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._numerics.factors import as_covariance
+from jaxkde._numerics.lanes import choose, cond_any
+from jaxkde._numerics.namespaces import each, factor_and_inverse, is_on_hand, numpy_or_jax
+from jaxkde._numerics.programs import compiled
+from jaxkde._numerics.tracing import Numeric, constant, is_staged
+from jaxkde._parts.search import part_floor, search_parts
+from jaxkde._parts.sharing import Shared, share_out
+from jaxkde._parts.split import Split, in_parts
+from jaxkde._parts.widths import Searched, Setting, settle
+from jaxkde._selection.plan import Plan, Request
+from jaxkde._survey.growth import MOST_PARTS, PART_ROWS
+from jaxkde._survey.mixture import NORMAL_SPAN
+from jaxkde._survey.subsample import subsample
+
+# The settings that are tried. The last all but gives the pilot itself.
+_SETTINGS = Setting(np.array([1, 1.3, 1.7, 3.5]), np.array([0, 0.5, 1, 1]))
+# In nats a row, what parts must gain on one H, since they put shoulders on a smooth density. But
+# they may lose a little where the pilot all but fits, or where one H draws ripples:
+_LEAST_GAIN, _MOST_LOSS = 0.03, 0.005
+# that is, where this share of the rows want a kernel over twice as wide.
+_RIPPLING = 0.05
+# So few rows cannot show the far ones that one H would lose most at, and the pilot's word counts.
+_FEW_ROWS = 10
+
+
+def choose_parts(model: Model, request: Request, plan: Plan, *, always: bool, given: bool) -> Split:
+    """`model` has the one H. If that was `given`, the parts' kernels are as large on average."""
+    found, dtype = request.survey, request.sample.rows.dtype
+    blank = Split.of_one_part(found, dtype, always=always)
+    no_rows = Sample(np.zeros((0, model.d), dtype), None, request.sample.bounds)
+    bare = dataclasses.replace(model, sample=no_rows)  # So that no program depends on their number.
+    settings = Setting(*(array.astype(dtype) for array in _SETTINGS))
+
+    def split() -> Split:
+        shared = share_out(request.sample, found)
+        floor = part_floor(found.columns, request.floor)
+        searched = Searched(shared, *search_parts(shared.parts, request, plan), floor)
+
+        def settled(setting: Setting) -> Split:
+            whole = np.ones((), dtype)
+            return settle(blank, bare, searched, setting, whole, structure=plan.structure)
+
+        if given:
+            return _as_large_as(settled(Setting(*(a[0] for a in settings))), model.bandwidth)
+        setting, worthwhile = _choose(*constant((blank, bare, searched)), settings, plan)
+        return cond_any(always or worthwhile, lambda: settled(setting), blank)
+
+    return cond_any(always or found.parts.any(), split, blank)
+
+
+def _choose(
+    blank: Split, model: Model, searched: Searched, settings: Setting, plan: Plan
+) -> tuple[Setting, Numeric]:
+    """The best of the settings, and whether it is worth having in place of one H."""
+    xp = np if is_on_hand((blank, model, searched)) and not is_staged() else jnp
+    trial, thinning, rows, w = _on_the_table(model, searched.shared)
+
+    def score(setting: Setting, split_up: Numeric) -> Numeric:
+        split = settle(blank, trial, searched, setting, thinning, structure=plan.structure)
+        return _likelihood(in_parts(trial, choose(split_up, split, blank)), rows, w)
+
+    number = np.arange(-1, len(settings.widening))  # The first is for one H.
+    scores = each(xp, score, Setting(*(a[number] for a in settings)), number >= 0)
+    return _verdict(scores, settings, trial.bandwidth, searched, blank.atoms)
+
+
+@numpy_or_jax
+def _verdict(
+    xp: Any, scores: Numeric, settings: Setting, H: Numeric, searched: Searched, atoms: Atoms
+) -> tuple[Setting, Numeric]:
+    best, sizes = scores[1:].argmax(), _log_widths(xp, H, searched.bandwidths)
+    rippling = searched.shared.pilot.weights @ (sizes > np.log(2)).astype(H.dtype) > _RIPPLING
+    needed = xp.where(rippling | (best == len(scores) - 2), -_MOST_LOSS, _LEAST_GAIN)
+    needed -= (_FEW_ROWS / searched.sizes.sum()) ** 2
+    worthwhile = (scores[1 + best] > scores[0] + needed) | atoms.is_spike.any()
+    return Setting(*(a[best] for a in settings)), worthwhile
+
+
+@numpy_or_jax
+def _on_the_table(xp: Any, model: Model, shared: Shared) -> tuple[Any, ...]:
+    """The one H's estimate of the table alone; its share of the rows; and some to hold out."""
+    table, parts, d, h = shared.table, shared.parts, model.d, model.bandwidth
+    counts = xp.maximum(table.counts, 1)
+    used = shared.pilot.weights > 0
+    whole = 1 / xp.where(used, shared.pilot.weights**2 / parts.full_size, 0).sum()
+    thinning = xp.where(shared.is_whole, 1, xp.minimum(1 / (table.w**2 / counts).sum() / whole, 1))
+    H = as_covariance(xp, h, d) / model.kernel.canonical_ratio(d) ** 2
+    H = H * thinning ** (-2 / (d + 4))
+    sample = Sample(shared.x.T, table.w, model.sample.bounds, counts, groups=shared.groups)
+    # Far rows are where one H loses most.
+    reach = xp.minimum(xp.abs(table.z).max(0), len(counts))
+    rows, factor = subsample(
+        xp, table.w * (1 + (NORMAL_SPAN * reach) ** 2), min(PART_ROWS, len(counts))
+    )
+    trial = dataclasses.replace(model, sample=sample, bandwidth=H, kernel=GAUSSIAN)
+    return trial, thinning.astype(H.dtype), rows.astype(np.int32), table.w[rows] * factor
+
+
+@compiled()
+def _likelihood(model: Model, rows: Array, w: Array) -> Array:
+    """The mean log density of these rows, each held out."""
+    logs = log_held_out(rows, None, model, model.cleaned())
+    return jnp.where(w > 0, w * logs, 0).sum() / w.sum()
+
+
+@numpy_or_jax
+def _as_large_as(xp: Any, split: Split, bandwidth: Numeric) -> Split:
+    """With the parts' kernels scaled alike, to the volume of this one as a mean over the rows."""
+    own, wide = split.bandwidths[:MOST_PARTS], split.bandwidths[MOST_PARTS:]
+    sizes = _log_widths(xp, as_covariance(xp, bandwidth, own.shape[1]).astype(own.dtype), own)
+    own = own * xp.exp(-2 * split.pilot.weights @ sizes)
+    return dataclasses.replace(split, bandwidths=xp.concatenate([own, wide]))
+
+
+def _log_widths(xp: Any, H: Numeric, bandwidths: Numeric) -> Numeric:
+    """The log of each bandwidth's width over that of H, as a mean over directions."""
+    roots = factor_and_inverse(xp, xp.concatenate([H[None], bandwidths]))[0]
+    sizes = xp.log(xp.diagonal(roots, axis1=1, axis2=2)).mean(1)
+    return sizes[1:] - sizes[0]

@@ -1,0 +1,127 @@
+"""From the bandwidths that the searches found to those of the estimate.
+
+A part may be *shrunk*: its kernels are widened, and then the whole part is scaled about its mean
+to take back the variance that they add. That takes out most of the bias where the part is nearly normal.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxkde._density.model import Model
+from jaxkde._kernels import GAUSSIAN
+from jaxkde._numerics.factors import as_covariance
+from jaxkde._numerics.namespaces import factor_and_inverse, numpy_or_jax
+from jaxkde._numerics.tracing import Numeric
+from jaxkde._parts.sharing import Shared
+from jaxkde._parts.split import Split
+from jaxkde._selection.structure import Structure
+from jaxkde._survey.growth import MOST_PARTS
+from jaxkde._survey.mixture import maximise
+
+# The wide parts: twice the data's covariance, and this many deviations along each column.
+_WIDEST = 5
+# They weigh as so many rows, of at least the number below. More would show in the moments.
+_WIDE_ROWS, _FEW_ROWS = np.array([0.5, 0.03]), 100
+# A kernel of deviation σ on a log scale multiplies its row's square by exp(2σ²).
+_WIDEST_IN_LOGS = 0.3
+
+
+class Searched(NamedTuple):
+    shared: Shared
+    bandwidths: Numeric  # (K, d, d), for Gaussians on the rows that stood for the parts,
+    sizes: Numeric  # whose effective sizes were these.
+    floor: Numeric  # (d,)
+
+
+class Setting(NamedTuple):
+    widening: Numeric
+    shrinking: Numeric  # The share of the kernels' variance that is taken back.
+
+
+@numpy_or_jax
+def settle(
+    xp: Any,
+    blank: Split,
+    model: Model,
+    searched: Searched,
+    setting: Setting,
+    thinning: Numeric,
+    *,
+    structure: Structure,
+) -> Split:
+    """Of `model`, it reads the one H, the kernel and the kinds of column.
+
+    `thinning` is the share of the rows that the estimate is for.
+    """
+    table, pilot, parts = searched.shared.table, searched.shared.pilot, searched.shared.parts
+    d, span = model.d, blank.scale.span
+    ratio = model.kernel.canonical_ratio(d)
+    floor = xp.diag((ratio * searched.floor) ** 2)[None]
+    # A bandwidth shrinks at the usual rate, from the rows that were searched to all of them.
+    rate = (parts.size / xp.maximum(thinning * parts.full_size, 1)) ** (2 / (d + 4))
+    excess = (ratio**2 * searched.bandwidths - floor) * xp.minimum(rate, 1)[:, None, None]
+
+    # Shrinking would open a gap at a bound, and change the mean of a log column.
+    free = ~np.isin(np.arange(d), [*model.sample.bounded, *model.curved])
+    inverse = factor_and_inverse(xp, pilot.covariances)[1] / span[None, None]
+    added = (((inverse @ excess) * inverse).sum((1, 2)) / d)[:, None]
+    kept = xp.where(free[None], 1 / xp.sqrt(1 + setting.shrinking * setting.widening**2 * added), 1)
+    widening = xp.where(free[None], setting.widening * kept, 1)
+    own = floor + _scaled(excess, widening)
+
+    whole = maximise(xp, table, xp.ones_like(table.w)[None])
+    spread = _scaled(whole.covariances, span[None]) + floor
+    coupled = np.eye(d, dtype=bool)
+    coupled[structure.entries] = coupled[structure.entries[::-1]] = True
+    wide = xp.concatenate(
+        [2 * spread * coupled[None], _WIDEST**2 * spread * np.eye(d, dtype=bool)[None]]
+    )
+    headroom = (xp.where(table.w[None] > 0, table.z, -np.inf).max(1) - whole.means[0]) * span
+
+    def filled(new: Numeric, old: Numeric) -> Numeric:
+        return xp.concatenate([new, old[len(new) : MOST_PARTS]]).astype(old.dtype)
+
+    own = _capped(xp, own, model, _WIDEST_IN_LOGS**2)
+    wide = _capped(xp, wide, model, headroom / 2)
+    sizes = searched.sizes / parts.size * parts.full_size * (pilot.weights > 0)
+    size = (sizes * thinning).sum()
+    middle = blank.scale.centre + span * whole.means[0]
+    return dataclasses.replace(
+        blank,
+        in_parts=xp.ones((), bool),
+        pilot=jax.tree.map(filled, pilot, blank.pilot),
+        sizes=filled(xp.minimum(sizes, len(table.w) * pilot.weights), blank.sizes),
+        pull=filled(1 - kept, blank.pull),
+        bandwidths=xp.concatenate([filled(own, blank.bandwidths), wide.astype(span.dtype)]),
+        widening=xp.concatenate([filled(widening, blank.widening), blank.widening[MOST_PARTS:]]),
+        middle=_within(xp, middle, model).astype(span.dtype),
+        wide_shares=(_WIDE_ROWS / xp.maximum(size, _FEW_ROWS)).astype(span.dtype),
+    )
+
+
+def _scaled(matrices: Numeric, by: Numeric) -> Numeric:
+    return matrices * by[:, :, None] * by[:, None]
+
+
+def _capped(xp: Any, bandwidths: Numeric, model: Model, in_logs: Numeric) -> Numeric:
+    """With variances of at most `in_logs` under a transform; but none is held below the one H's."""
+    bounds, h = model.sample.bounds, model.bandwidth
+    most = xp.where(np.isin(np.arange(model.d), model.curved), in_logs, np.inf)
+    if bounds is not None:  # A wider kernel is flat there, or needs more mirror images.
+        reach = 1 if model.kernel == GAUSSIAN else model.kernel.constants(model.d).reach
+        width = xp.where(xp.isfinite(bounds.high - bounds.low), bounds.high - bounds.low, 0)
+        most = xp.minimum(most, xp.where(width > 0, (width / reach) ** 2, np.inf))
+    most = xp.maximum(most, xp.diagonal(as_covariance(xp, h, model.d)))[None]
+    variances = xp.diagonal(bandwidths, axis1=1, axis2=2)
+    return _scaled(bandwidths, xp.sqrt(xp.minimum(most, variances) / variances))
+
+
+def _within(xp: Any, point: Numeric, model: Model) -> Numeric:
+    if (bounds := model.sample.bounds) is None:
+        return point
+    beyond = bounds.is_periodic & (point >= bounds.high)
+    point = point - xp.where(beyond, bounds.high - bounds.low, 0)
+    return xp.clip(point, bounds.low, bounds.high)

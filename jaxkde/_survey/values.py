@@ -1,0 +1,71 @@
+"""The distinct rows of a sample, which are called its *values*, and a table that stands for them.
+
+Rows are sorted along one slanted line. That brings equal rows together, and numbers the values in
+a way that depends neither on the rows' order nor on their units.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxkde._numerics.namespaces import put, totals
+from jaxkde._numerics.tracing import Numeric
+from jaxkde._survey.subsample import subsample
+
+TABLE_ROWS = 2048
+# Rows that agree in half of their digits are one value, as after arithmetic. But the tolerance
+# joins at most this share of independent rows, and applies only if it joins three times as many.
+_BY_CHANCE = 0.05
+
+
+class Values(NamedTuple):
+    """Each array but `labels` has an entry for each value, and then zeros up to n."""
+
+    labels: Numeric  # (n,): each row's value
+    row: Numeric  # A row that holds it.
+    weight: Numeric
+    count: Numeric  # type: ignore[assignment]  # Of observations.
+
+
+class Table(NamedTuple):
+    """All of the values, or a subsample if there are many. Unused entries come last."""
+
+    value: Numeric
+    factor: Numeric  # How many values each stands for.
+
+
+def find_values(xp: Any, x: Numeric, w: Numeric, counts: Numeric) -> tuple[Values, Table]:
+    """For columns (d, n). An absent row has a weight and a count of 0."""
+    (d, n), present = x.shape, w > 0
+    centred = xp.where(present[None], x - (x @ w)[:, None], 0)
+    unit = xp.abs(centred) @ w
+    unit = xp.where(unit > 0, unit, 1)
+    slant = (np.sqrt(np.arange(d) + np.pi) % 1 + 0.5).astype(x.dtype) / unit
+    # Not a matrix product, which may round equal rows differently.
+    key = xp.where(present, (slant[:, None] * x).sum(0), np.inf)
+    order = xp.argsort(key, stable=False)
+
+    is_new = _starts_a_value(xp, xp.take(x, order, 1), key[order], unit, present.sum())
+    number = xp.cumsum(is_new, dtype=np.int32) - 1
+    labels = put(xp, number, order, number)
+    row = totals(xp, xp.where(is_new, order, 0).astype(np.int32), number)
+    values = Values(labels, row, totals(xp, w, labels), totals(xp, counts, labels))
+    # Far rows are few, and matter to a mixture.
+    reach = xp.minimum((xp.abs(centred) / unit[:, None]).max(0), n)
+    chances = values.weight * (1 + reach[row] ** 2)
+    return values, Table(*subsample(xp, chances, min(TABLE_ROWS, n)))
+
+
+def _starts_a_value(xp: Any, x: Numeric, key: Numeric, unit: Numeric, count: Numeric) -> Numeric:
+    """For sorted rows, of which the first `count` are present."""
+    d, place = len(x), xp.arange(1, len(key), dtype=np.int32)
+    gap = (xp.abs(x[:, 1:] - x[:, :-1]) / unit[:, None]).max(0)
+    # The range that the rows would have at the density nearby, so that a tight cluster has its own.
+    few = xp.maximum(count // 16, 1)
+    above, below = key[xp.minimum(place + few, count - 1)], key[xp.maximum(place - few, 0)]
+    span = 8 * xp.minimum(above - key[1:], key[1:] - below)
+    share = xp.minimum(np.finfo(x.dtype).eps ** 0.5, (_BY_CHANCE / count) ** (1 / d))
+    near = (gap <= 2 * share.astype(x.dtype) * span) & (place < count)
+    runs = (near[1:] & ~near[:-1]).sum()
+    same = (gap == 0) | (near & (runs > 3 * _BY_CHANCE * (count - near.sum())))
+    return xp.concatenate([xp.ones(1, bool), ~same | (place == count)])
