@@ -126,8 +126,9 @@ class KDE:
         Each has one bandwidth, and this density is the sum of theirs, each times its share.
 
         >>> import jaxkde
-        >>> [round(share, 2) for share, _ in jaxkde.fit(jaxkde.datasets.faithful()).parts]
-        [0.64, 0.35, 0.0, 0.0]
+        >>> kde = jaxkde.fit(jaxkde.datasets.faithful(), adaptive=True)
+        >>> [round(share, 2) for share, _ in kde.parts]
+        [0.64, 0.36, 0.0, 0.0]
         """
         check_eager(self, "parts")
         if self._single().blocks is None:

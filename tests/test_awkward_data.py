@@ -248,7 +248,7 @@ def test_codes_beside_each_other(codes, digits, rng):
     assert_same_bandwidth(kde.bandwidth, select_bandwidth(data[n:]).bandwidth, 0.01)
     # Coded rows are distinct draws, so each is left out alone.
     expected = np.quantile(jaxkde.loo_logpdf(data, kde.bandwidth), [0.5, 0.2], method="lower")
-    assert_allclose(kde.hdr_levels([0.5, 0.8], log=True), expected, atol=0.1)
+    assert_allclose(fit(data, adaptive=False).hdr_levels([0.5, 0.8], log=True), expected, atol=0.1)
 
 
 def test_a_narrow_rounded_peak_is_no_run_of_codes(rng):

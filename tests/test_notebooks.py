@@ -18,7 +18,7 @@ def test_printing():
     kde = jaxkde.fit(FRAME)
     lines = repr(kde).splitlines()
     assert lines[0] == "KDE: gaussian kernel, 272 rows, 2 columns (eruption, wait)"
-    assert lines[1].startswith(f"  bandwidth (covariance H): [[ {kde.bandwidth[0, 0]:.4f}")
+    assert lines[1].startswith(f"  bandwidth (covariance H): [[{kde.bandwidth[0, 0]:.4f}")
     assert lines[5].startswith("  rounded: eruption to 0.0167, wait to 1;")
     assert lines[3] == f"  search: CONVERGED after {kde.selection.steps} steps"
     assert "(standard deviation h): 0.5" in repr(jaxkde.fit(FRAME.wait, 0.5))

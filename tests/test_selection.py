@@ -209,7 +209,7 @@ def test_vmap_matches_a_loop_and_keeps_lanes_apart(criterion, on_ties, rng):
 
 
 def test_fit_uses_the_selected_bandwidth():
-    kde = jaxkde.fit(FAITHFUL, structure="diagonal")
+    kde = jaxkde.fit(FAITHFUL, structure="diagonal", adaptive=False)
     assert_array_equal(kde.bandwidth, select_bandwidth(FAITHFUL, structure="diagonal").bandwidth)
     assert_array_equal(kde.pdf(FAITHFUL), jaxkde.pdf(FAITHFUL, FAITHFUL, kde.bandwidth))
     assert "CONVERGED" in repr(kde.selection)

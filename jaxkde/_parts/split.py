@@ -97,14 +97,18 @@ def _place(xp: Any, model: Model, split: Split) -> Blocks:
     part, row = _pack(xp, (shares > 0) & (w > 0)[None])
 
     k, there = part[:, None], row >= 0
-    weights = xp.where(there, w[row] * shares[k, row] * (1 - split.wide_shares.sum()), 1)
+    # The wide parts take their weight from readings, so that an atom keeps its own.
+    readings = 1 - split.atoms.hold(x, xp, spikes_only=True).astype(w.dtype).mean(0)
+    wide = split.wide_shares[:, None] * (w @ readings)
+    weights = (w * (1 - split.wide_shares.sum() * readings))[row] * shares[k, row]
+    weights = xp.where(there, weights, 1)
     offsets = (z.T[row] - pilot.means[k]) * split.scale.span[None, None]
     centres = x.T[row] - xp.where(split.atoms.hold(x, xp).T[row], 0, split.pull[k] * offsets)
     optimism = _optimism(xp, z, shares, pilot, split) * split.in_parts
 
     # Each wide part is a block of one kernel.
-    lone = (np.arange(row.shape[1]) == 0)[None] & (split.wide_shares > 0)[:, None]
-    wide = xp.where(lone, xp.log(xp.where(lone, split.wide_shares[:, None], 1)), -np.inf)
+    lone = (np.arange(row.shape[1]) == 0)[None] & (wide > 0)
+    wide = xp.where(lone, xp.log(xp.where(lone, wide, 1)), -np.inf)
     part = xp.concatenate([part, MOST_PARTS + np.arange(WIDE_PARTS, dtype=np.int32)])
     row = xp.concatenate([row, np.full(lone.shape, -1, np.int32)])
     middle = xp.broadcast_to(split.middle[None, None], (*lone.shape, d))

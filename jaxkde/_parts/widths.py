@@ -19,7 +19,7 @@ from jaxkde._parts.sharing import Shared
 from jaxkde._parts.split import Split
 from jaxkde._selection.structure import Structure
 from jaxkde._survey.growth import MOST_PARTS
-from jaxkde._survey.mixture import maximise
+from jaxkde._survey.mixture import Data, Normals, maximise
 
 # The wide parts: twice the data's covariance, and this many deviations along each column.
 _WIDEST = 5
@@ -72,7 +72,7 @@ def settle(
     widening = xp.where(free[None], setting.widening * kept, 1)
     own = floor + _scaled(excess, widening)
 
-    whole = maximise(xp, table, xp.ones_like(table.w)[None])
+    whole = _of_readings(xp, table, blank.atoms.hold(searched.shared.x, xp, spikes_only=True))
     spread = _scaled(whole.covariances, span[None]) + floor
     coupled = np.eye(d, dtype=bool)
     coupled[structure.entries] = coupled[structure.entries[::-1]] = True
@@ -100,6 +100,15 @@ def settle(
         middle=_within(xp, middle, model).astype(span.dtype),
         wide_shares=(_WIDE_ROWS / xp.maximum(size, _FEW_ROWS)).astype(span.dtype),
     )
+
+
+def _of_readings(xp: Any, table: Data, on_spikes: Numeric) -> Normals:
+    """One normal for all the rows, with a code in a column taken as the mean of its readings."""
+    w = xp.where(on_spikes, 0, table.w[None])
+    share = xp.maximum(w.sum(1, keepdims=True), np.finfo(w.dtype).eps)
+    mean = (w * table.z).sum(1, keepdims=True) / share
+    z = mean + xp.where(on_spikes, 0, table.z - mean) / xp.sqrt(share)
+    return maximise(xp, table._replace(z=z), xp.ones_like(table.w)[None])
 
 
 def _scaled(matrices: Numeric, by: Numeric) -> Numeric:

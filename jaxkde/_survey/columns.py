@@ -17,7 +17,7 @@ MOST_ATOMS = 8  # In a column.
 # An atom holds this many times the rows of the values that it is compared with.
 _SPIKE = 5
 # A value with this share of the weight is a point mass in any case: a kernel would misplace half.
-# Off a lattice, where the kernel is wider, half of this share is enough.
+# Among a few dozen uneven levels, where the kernel is wider, half of this share is enough.
 _HEAVY = 0.15
 # A column with fewer other values is discrete, and its commonest values are its levels.
 _FEWEST_OTHERS = 10
@@ -99,7 +99,8 @@ def _with_ties(xp: Any, column: Columns, tally: _Tally) -> tuple[Columns, _Tally
     spike = _spikes(xp, values, counts, column.span)
     rest = xp.where(spike, 0, counts)
     step, evenness, cell = _rounding(xp, values, rest)
-    heavy = weights > xp.where(cell > 0, _HEAVY, _HEAVY / 2) * xp.where(spike, 0, weights).sum()
+    uneven = (cell == 0) & ((counts > 0).sum() <= 4 * _FEWEST_OTHERS)
+    heavy = weights > xp.where(uneven, _HEAVY / 2, _HEAVY) * xp.where(spike, 0, weights).sum()
     heavy &= (counts**2 > rest.sum()) & (counts >= _SPIKE)
     sizes = xp.concatenate(
         [xp.where(spike | heavy, weights, 0), xp.zeros(MOST_ATOMS, weights.dtype)]
