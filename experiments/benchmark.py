@@ -342,20 +342,28 @@ def distribution(report: Report, size: Size) -> None:
     report.fact(f"`hdr_levels`, n = {n:,}", ", ".join(times))
 
 
-def adaptive(report: Report, size: Size) -> None:
-    """What adapting costs, and what the default's test of whether to adapt does."""
-    for d in 1, 2, 3:
-        always, by_default = [], []
-        for n in 500, size(2000), size(6000), size(10**6):
-            x = normal(n, d)
-            calls = {a: functools.partial(jaxkde.fit, x, adaptive=a) for a in (False, "auto", True)}
-            fixed, auto, adapted = race(calls, rounds=5).values()
-            report.require(bool((auto.result.scales == 1).all()), f"{n:,} normal rows adapted")
-            always += [f"{adapted.warm / fixed.warm:.1f}×"]
-            by_default += [f"{auto.warm / fixed.warm:.2f}×"]
-        sizes = f"over a fixed `fit`, d = {d}, at 500, 2,000, 6,000 and a million rows"
-        report.fact(f"`adaptive=True` {sizes}", ", ".join(always))
-        report.fact(f"the default, which stays fixed, {sizes}", ", ".join(by_default))
+def parts(report: Report, size: Size) -> None:
+    """What an estimate in parts costs beside one H, and what the default's look for parts does."""
+    for d in 1, 2, 5:
+        fits, sums, looks = [], [], []
+        for n in size(2000), size(10**5 if d < 5 else 10**4):
+            x, points = np.exp(normal(n, d)), np.exp(normal(2000, d))
+            one, split = race(fits_of(x), rounds=5).values()
+            report.require(len(split.result.parts) > 1, f"{n:,} lognormal rows kept one H")
+            fits += [f"{split.warm / one.warm:.1f}×"]
+            kdes = {"one": one.result, "split": split.result}
+            calls = {name: functools.partial(kde.logpdf, points) for name, kde in kdes.items()}
+            one, split = race(calls, rounds=5).values()
+            sums += [f"{split.warm / one.warm:.1f}×"]
+            one, auto = race(fits_of(normal(n, d)), rounds=5).values()
+            report.require(len(auto.result.parts) == 1, f"{n:,} normal rows were split")
+            looks += [f"{auto.warm / one.warm:.2f}×"]
+        sizes = f"over one H, d = {d}, at 2,000 and {'100,000' if d < 5 else '10,000'} rows"
+        report.fact(f"`fit` of lognormal rows in parts, {sizes}", ", ".join(fits))
+        report.fact(f"its `logpdf` at 2,000 points, {sizes}", ", ".join(sums))
+        report.fact(
+            f"the default `fit` of normal rows, which keeps one H, {sizes}", ", ".join(looks)
+        )
     for n in size(10**5), size(10**6):
         x = np.exp(normal(n, 2))
         kde = jaxkde.fit(x)
@@ -365,7 +373,11 @@ def adaptive(report: Report, size: Size) -> None:
             "`hdr_levels`": functools.partial(kde.hdr_levels, 0.95),
         }
         times = [f"{name} {seconds(timing.warm)}" for name, timing in race(calls, rounds=1).items()]
-        report.fact(f"an adaptive estimate of {n:,} lognormal rows, d = 2", ", ".join(times))
+        report.fact(f"{n:,} lognormal rows in parts, d = 2", ", ".join(times))
+
+
+def fits_of(x: np.ndarray) -> dict[str, Callable[[], jaxkde.KDE]]:
+    return {str(a): functools.partial(jaxkde.fit, x, adaptive=a) for a in (False, "auto")}
 
 
 def padding(report: Report, size: Size) -> None:
@@ -427,7 +439,7 @@ SECTIONS = {
         five_columns,
         grid,
         distribution,
-        adaptive,
+        parts,
         padding,
         new_processes,
         warm_revisions,

@@ -136,10 +136,13 @@ def held_out_trial(case: Case, n: int = N) -> dict[str, float]:
 
 def recorded_trial(case: Case) -> dict[str, float]:
     train, test = split(case, N, jitter=False)
+    if (np.ptp(train, axis=0) == 0).any():  # No bandwidth suits that, and `fit` says so.
+        return {"constant": True}
     try:
         kde = jaxkde.fit(train)
         deviations = np.sqrt(np.diag(kde.covariance()))
         result = {
+            "constant": False,
             "error": not np.isfinite(deviations).all(),
             "too_wide": (deviations > WIDEST * train.std(0, ddof=1)).any(),
             "coverage": coverage(kde, test),
@@ -193,6 +196,7 @@ def show_recorded(results: pd.DataFrame) -> None:
     show(
         [f"d = {d}" for d in means.index],
         [
+            ("left out for a constant column", groups.constant.sum(), ".0f"),
             ("errors", groups.error.sum(), ".0f"),
             (f"some deviation is over {WIDEST} times the data's", means.too_wide, ".1%"),
             (f"cdf is within {CDF_GAP} of the ECDF at every row", means.near_ecdf, ".1%"),
@@ -225,7 +229,7 @@ def report(study: Study) -> None:
     print("The default on the same rows as recorded, with their ties.")
     show_recorded(recorded)
     study.expect(held_out.finite, "that every score is finite")
-    study.expect(recorded.error == 0, "that rows as recorded give no errors")
+    study.expect(recorded.error.sum() == 0, "that rows as recorded give no errors")
     if study.quick:
         return
     check_figures(study, held_out, recorded)

@@ -33,7 +33,7 @@ def assert_shards_match(sharded, whole):
         np.testing.assert_allclose(shard.data, expected, atol=2e-3 * np.abs(whole).max())
 
 
-def check(call, mesh, samples):
+def check(call, mesh, samples, surveys):
     """Each sample is a list of arrays. They have the same shapes, and so share the programs."""
 
     def both(*arrays):
@@ -50,13 +50,13 @@ def check(call, mesh, samples):
         for arrays, (value, slopes) in zip(map(placed, samples), expected, strict=True):
             assert_shards_match(call(*arrays), value)
             jax.tree.map(assert_shards_match, program(*arrays), (value, slopes))
-    # Each device's program works on a quarter of the rows, and never on all of them.
+    # Each device's program works on a quarter of the rows, and only a survey on all of them.
     assert re.search(rf"[\[,]{N // 4}[\],]", program.as_text())
-    assert not re.search(rf"f32\[[\d,]*\b{N}\b", program.as_text())
+    assert surveys or not re.search(rf"f32\[[\d,]*\b{N}\b", program.as_text())
 
 
 def check_adaptive(mesh, x, p):
-    """It may gather the rows, so only its values are checked."""
+    """It gathers the rows, so only its values are checked."""
     expected = jaxkde.fit(x, H, adaptive=True).logpdf(p)
     with jax.set_mesh(mesh):
         rows = jax.device_put(x, PartitionSpec(mesh.axis_names))
@@ -88,7 +88,9 @@ def main(axes, calls, port=None, process=None):
             check_adaptive(mesh, np.float32(np.exp(x)), np.float32(p))
             continue
         rows = [x, (2 * x).round()] if name == "select" else [x]
-        check(CALLS[name], mesh, [[np.float32(a) for a in (x, w, p)] for x in rows])
+        check(
+            CALLS[name], mesh, [[np.float32(a) for a in (x, w, p)] for x in rows], "select" in name
+        )
 
 
 if __name__ == "__main__":

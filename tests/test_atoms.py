@@ -36,7 +36,7 @@ def test_exact_zeros(options, rng):
     assert kde.cdf(-1e-6) < 0.01
     assert_array_equal(kde.quantile([0.1, 0.5]), 0)
     assert_allclose(kde.sf(1), 0.4 * stats.gamma(2, scale=5).sf(1), atol=0.01)
-    assert_allclose(kde.probability(1, 100), kde.sf(1), atol=1e-3)
+    assert_allclose(kde.probability(1, 99), kde.sf(1), atol=1e-3)
     assert_allclose(kde.mean(), data.mean(), rtol=0.02)
     draws = np.asarray(kde.sample(KEY, 10_000))
     assert_allclose((draws == 0).mean(), 0.6, atol=0.015)
@@ -68,14 +68,16 @@ def test_atoms_in_several_columns(rng):
     a, b = with_zeros(rng), rng.permutation(with_zeros(rng))
     data = np.c_[a, b, rng.normal(np.where(a == 0, 5, 0), 1)]
     kde = fit(data)
-    assert_allclose([kde.marginal(k).cdf(0) for k in (0, 1)], 0.6, atol=0.01)
+    assert_allclose([kde.marginal(k).probability(0, 0) for k in (0, 1)], 0.6, atol=1e-3)
     both = ((a == 0) & (b == 0)).mean()
     assert_allclose(kde.probability([0, 0, None], [0, 0, None]), both, atol=2e-3)
     assert_allclose((kde.sample(KEY, 10_000)[:, :2] == 0).all(1).mean(), both, atol=0.015)
     assert_allclose(np.diag(kde.covariance()), data.var(0), rtol=0.1)
     assert_allclose([kde.conditional(0, v).mean()[1] for v in (0, 0.01, 5)], [5, 0, 0], atol=0.7)
     assert_allclose(kde.conditional(2, 5).marginal(0).cdf(0), 1, atol=0.01)
-    assert_allclose(kde.conditional(0, 0).marginal(0).cdf(0), (b[a == 0] == 0).mean(), atol=0.01)
+    assert_allclose(
+        kde.conditional(0, 0).marginal(0).probability(0, 0), (b[a == 0] == 0).mean(), atol=0.01
+    )
 
 
 @slow

@@ -67,7 +67,7 @@ def test_a_metropolis_chains_region_covers_the_truth(stride, rng):
 @pytest.mark.parametrize("readings", [2, 3, 20])
 def test_repeat_readings_get_the_bandwidth_of_their_sites(readings, d, rng):
     for sites in rng.normal(size=(10, 480 // readings, d)):
-        data = np.repeat(sites, readings, 0) + 1e-4 * rng.normal(size=(480, d))
+        data = np.repeat(sites, readings, 0) + 1e-6 * rng.normal(size=(480, d))
         assert_within(2, select_bandwidth(data).bandwidth, select_bandwidth(sites).bandwidth)
 
 
@@ -169,7 +169,7 @@ def test_lscv_says_why_it_fell_back(rng):
 
     samples = rng.normal(size=(40, 300))
     assert Reason.REPEATED_ROWS in reasons(rng.choice(x, 300) for x in samples)
-    assert Reason.FEW_NEIGHBOURS in reasons(SPOILERS["repeat visits"](x, rng) for x in samples)
+    assert Reason.FEW_NEIGHBOURS in reasons(np.repeat(x[:150], 2) + 3e-3 * x for x in samples)
 
 
 @pytest.mark.slow

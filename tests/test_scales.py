@@ -33,7 +33,9 @@ def test_the_density_and_its_slices(rng):
     assert_allclose(kde.conditional(0, 0.3).pdf(points[:, 1]), joint / margin, rtol=1e-4)
     others = (kernels(data, data, H, scales) * (1 - np.eye(20))) @ w / (1 - w)
     assert_allclose(loo_logpdf(padded, H, **options)[:20], np.log(others), rtol=1e-4)
-    assert_allclose(kde.hdr_levels(0.8), np.quantile(others, 0.2, weights=w, method="inverted_cdf"), rtol=1e-4)
+    assert_allclose(
+        kde.hdr_levels(0.8), np.quantile(others, 0.2, weights=w, method="inverted_cdf"), rtol=1e-4
+    )
     assert_allclose(kde.scales[:20], scales, rtol=1e-6)
     assert_array_equal(fit(data, H).scales, np.ones(20))
 

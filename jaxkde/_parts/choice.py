@@ -20,8 +20,9 @@ from jaxkde._numerics.tracing import Numeric, constant, is_staged
 from jaxkde._parts.search import part_floor, search_parts
 from jaxkde._parts.sharing import Shared, share_out
 from jaxkde._parts.split import Split, in_parts
-from jaxkde._parts.widths import Searched, Setting, settle
+from jaxkde._parts.widths import Searched, Setting, can_shrink, settle
 from jaxkde._selection.plan import Plan, Request
+from jaxkde._selection.search import run_flow
 from jaxkde._survey.growth import MOST_PARTS, PART_ROWS
 from jaxkde._survey.mixture import NORMAL_SPAN
 from jaxkde._survey.subsample import subsample
@@ -39,10 +40,15 @@ _FEW_ROWS = 10
 
 def choose_parts(model: Model, request: Request, plan: Plan, *, always: bool, given: bool) -> Split:
     """`model` has the one H. If that was `given`, the parts' kernels are as large on average."""
+    no_rows = Sample(np.zeros((0, model.d), request.sample.rows.dtype), None, request.sample.bounds)
+    bare = dataclasses.replace(model, sample=no_rows)  # So that no program depends on their number.
+    plan = plan._replace(method=plan.method._replace(trace=False, progress=False))
+    return run_flow(_split, bare, request, plan=plan, always=always, given=given)
+
+
+def _split(model: Model, request: Request, *, plan: Plan, always: bool, given: bool) -> Split:
     found, dtype = request.survey, request.sample.rows.dtype
     blank = Split.of_one_part(found, dtype, always=always)
-    no_rows = Sample(np.zeros((0, model.d), dtype), None, request.sample.bounds)
-    bare = dataclasses.replace(model, sample=no_rows)  # So that no program depends on their number.
     settings = Setting(*(array.astype(dtype) for array in _SETTINGS))
 
     def split() -> Split:
@@ -52,11 +58,11 @@ def choose_parts(model: Model, request: Request, plan: Plan, *, always: bool, gi
 
         def settled(setting: Setting) -> Split:
             whole = np.ones((), dtype)
-            return settle(blank, bare, searched, setting, whole, structure=plan.structure)
+            return settle(blank, model, searched, setting, whole, structure=plan.structure)
 
         if given:
             return _as_large_as(settled(Setting(*(a[0] for a in settings))), model.bandwidth)
-        setting, worthwhile = _choose(*constant((blank, bare, searched)), settings, plan)
+        setting, worthwhile = _choose(*constant((blank, model, searched)), settings, plan)
         return cond_any(always or worthwhile, lambda: settled(setting), blank)
 
     return cond_any(always or found.parts.any(), split, blank)
@@ -75,16 +81,18 @@ def _choose(
 
     number = np.arange(-1, len(settings.widening))  # The first is for one H.
     scores = each(xp, score, Setting(*(a[number] for a in settings)), number >= 0)
-    return _verdict(scores, settings, trial.bandwidth, searched, blank.atoms)
+    return _verdict(scores, settings, trial, searched, blank.atoms)
 
 
 @numpy_or_jax
 def _verdict(
-    xp: Any, scores: Numeric, settings: Setting, H: Numeric, searched: Searched, atoms: Atoms
+    xp: Any, scores: Numeric, settings: Setting, model: Model, searched: Searched, atoms: Atoms
 ) -> tuple[Setting, Numeric]:
+    H = model.bandwidth
     best, sizes = scores[1:].argmax(), _log_widths(xp, H, searched.bandwidths)
     rippling = searched.shared.pilot.weights @ (sizes > np.log(2)).astype(H.dtype) > _RIPPLING
-    needed = xp.where(rippling | (best == len(scores) - 2), -_MOST_LOSS, _LEAST_GAIN)
+    pilot_fits = (best == len(scores) - 2) & can_shrink(model).all()
+    needed = xp.where(rippling | pilot_fits, -_MOST_LOSS, _LEAST_GAIN)
     needed -= (_FEW_ROWS / searched.sizes.sum()) ** 2
     worthwhile = (scores[1 + best] > scores[0] + needed) | atoms.is_spike.any()
     return Setting(*(a[best] for a in settings)), worthwhile

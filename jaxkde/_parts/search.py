@@ -25,8 +25,7 @@ from jaxkde._survey.columns import Columns
 
 def search_parts(parts: PartSample, request: Request, plan: Plan) -> tuple[Array, Array]:
     """Each part's H, for a Gaussian on the rows that stand for it; and their effective size."""
-    method = plan.method._replace(trace=False, progress=False)
-    plan = plan._replace(route=EXACT, method=method)
+    plan = plan._replace(route=EXACT)
     shared = request.sample.bounds, request.survey.columns, request.floor
 
     def search(part: PartSample) -> tuple[Array, Array]:

@@ -27,6 +27,7 @@ _WIDEST = 5
 _WIDE_ROWS, _FEW_ROWS = np.array([0.5, 0.03]), 100
 # A kernel of deviation σ on a log scale multiplies its row's square by exp(2σ²).
 _WIDEST_IN_LOGS = 0.3
+_PEAK = 8  # A kernel so many times narrower than the one H is for a true peak, or an atom.
 
 
 class Searched(NamedTuple):
@@ -64,13 +65,15 @@ def settle(
     rate = (parts.size / xp.maximum(thinning * parts.full_size, 1)) ** (2 / (d + 4))
     excess = (ratio**2 * searched.bandwidths - floor) * xp.minimum(rate, 1)[:, None, None]
 
-    # Shrinking would open a gap at a bound, and change the mean of a log column.
-    free = ~np.isin(np.arange(d), [*model.sample.bounded, *model.curved])
+    # Where a part cannot shrink, its kernels are only widened, and by less.
+    free = can_shrink(model)
     inverse = factor_and_inverse(xp, pilot.covariances)[1] / span[None, None]
     added = (((inverse @ excess) * inverse).sum((1, 2)) / d)[:, None]
     kept = xp.where(free[None], 1 / xp.sqrt(1 + setting.shrinking * setting.widening**2 * added), 1)
-    widening = xp.where(free[None], setting.widening * kept, 1)
+    widening = xp.where(free[None], setting.widening * kept, xp.sqrt(setting.widening))
     own = floor + _scaled(excess, widening)
+    if model.sample.bounds is not None:
+        own = _widened_at_bounds(xp, own, model)
 
     whole = _of_readings(xp, table, blank.atoms.hold(searched.shared.x, xp, spikes_only=True))
     spread = _scaled(whole.covariances, span[None]) + floor
@@ -100,6 +103,21 @@ def settle(
         middle=_within(xp, middle, model).astype(span.dtype),
         wide_shares=(_WIDE_ROWS / xp.maximum(size, _FEW_ROWS)).astype(span.dtype),
     )
+
+
+def can_shrink(model: Model) -> np.ndarray:
+    """For each column. It would open a gap at a bound, and change the mean of a log column."""
+    return ~np.isin(np.arange(model.d), [*model.sample.bounded, *model.curved])
+
+
+def _widened_at_bounds(xp: Any, bandwidths: Numeric, model: Model) -> Numeric:
+    """The pilot draws an edge with narrow parts, but reflection needs none: they get the one H's."""
+    assert model.sample.bounds is not None
+    one = xp.diagonal(as_covariance(xp, model.bandwidth, model.d))[None]
+    own = xp.diagonal(bandwidths, axis1=1, axis2=2)
+    reflected = np.isin(np.arange(model.d), model.sample.bounds.reflected)[None]
+    widened = reflected & (own < one) & (_PEAK**2 * own > one)
+    return _scaled(bandwidths, xp.where(widened, xp.sqrt(one / own), 1))
 
 
 def _of_readings(xp: Any, table: Data, on_spikes: Numeric) -> Normals:

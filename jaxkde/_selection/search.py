@@ -34,12 +34,16 @@ _MOST_EXACT_ROWS = 2**15
 
 
 def search(request: Request, plan: Plan) -> Selection:
-    if is_staged() or is_traced(constant(request)) or devices.has_mesh():
-        run = functools.partial(
-            (_recent_program if plan.is_own else _standing_program)(plan), request
-        )
-        return on_another_thread(run) if plan.method.progress else run()
-    return _search(request, plan)
+    return run_flow(_search, request, plan=plan)
+
+
+def run_flow(flow: Callable[..., Any], *arrays: Any, plan: Plan, **options: Any) -> Any:
+    """In Python where the arrays can be seen, and else as one program. Keywords are static."""
+    if not (is_staged() or is_traced(constant(arrays)) or devices.has_mesh()):
+        return flow(*arrays, plan=plan, **options)
+    program = (_recent_program if plan.is_own else _standing_program)(flow, plan=plan, **options)
+    run = functools.partial(program, *arrays)
+    return on_another_thread(run) if plan.method.progress else run()
 
 
 def _search(request: Request, plan: Plan) -> Selection:
@@ -94,8 +98,8 @@ def _visible(arrays: Any) -> Any:
     return arrays if is_traced(arrays) else jax.device_get(arrays)
 
 
-def _compile(plan: Plan) -> Callable[[Request], Selection]:
-    return compiled()(functools.partial(_search, plan=plan))
+def _compile(flow: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+    return compiled()(functools.partial(flow, **static))
 
 
 _standing_program = functools.cache(_compile)

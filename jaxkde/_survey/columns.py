@@ -168,18 +168,21 @@ def _rounding(xp: Any, values: Numeric, counts: Numeric) -> tuple[Numeric, Numer
     common = (counts > 0) & (counts >= xp.minimum(typical / 2, runner_up))
     step, alike, number = _usual_gap(xp, values, common)
     cell = choose(_is_on_lattice(xp, values, counts, step), step, _finest_step(xp, values, counts))
-    step *= xp.where(_ripples(xp, values, counts, 5 * alike < 4 * number), _RIPPLE_STEPS, 1).astype(
-        step.dtype
-    )
+    twice = _is_even(alike, number) & _ripples(xp, values, counts, 5 * alike < 4 * number)
+    step = xp.where(twice, _RIPPLE_STEPS * step, step)
     for _ in range(2):  # Heaps may be heaped in turn, as incomes are at 1,000s and at 5,000s.
         heaps = _heaps(xp, counts)
         coarser, counts = _usual_gap(xp, values, heaps), xp.where(heaps, counts, 0)
         # Uneven heaps are peaks of the density, or copies.
         step, alike, number = choose(2 * coarser[1] > coarser[2], coarser, (step, alike, number))
     tied = (typical > _TIED) & (number > 0)
-    # Off a lattice, about one gap in twenty is alike.
-    regular = tied & (4 * alike >= number)
+    regular = tied & _is_even(alike, number)
     return xp.where(tied, step, 0), xp.where(regular, alike, 0), xp.where(regular, cell, 0)
+
+
+def _is_even(alike: Numeric, number: Numeric) -> Numeric:
+    """Off a lattice, about one gap in twenty is like the usual one."""
+    return 4 * alike >= number
 
 
 def _is_on_lattice(xp: Any, values: Numeric, counts: Numeric, step: Numeric) -> Numeric:
@@ -190,7 +193,7 @@ def _is_on_lattice(xp: Any, values: Numeric, counts: Numeric, step: Numeric) -> 
 
 def _finest_step(xp: Any, values: Numeric, counts: Numeric) -> Numeric:
     step, alike, number = _usual_gap(xp, values, counts > 0)
-    return xp.where(4 * alike >= number, step, 0)
+    return xp.where(_is_even(alike, number), step, 0)
 
 
 def _ripples(xp: Any, values: Numeric, counts: Numeric, uneven: Numeric) -> Numeric:

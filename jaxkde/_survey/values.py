@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.namespaces import put, totals
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.subsample import subsample
@@ -16,6 +17,7 @@ TABLE_ROWS = 2048
 # Rows that agree in half of their digits are one value, as after arithmetic. But the tolerance
 # joins at most this share of independent rows, and applies only if it joins three times as many.
 _BY_CHANCE = 0.05
+_NEARBY = 16  # The digits are those of the range of one in so many rows, times this.
 
 
 class Values(NamedTuple):
@@ -61,11 +63,17 @@ def _starts_a_value(xp: Any, x: Numeric, key: Numeric, unit: Numeric, count: Num
     d, place = len(x), xp.arange(1, len(key), dtype=np.int32)
     gap = (xp.abs(x[:, 1:] - x[:, :-1]) / unit[:, None]).max(0)
     # The range that the rows would have at the density nearby, so that a tight cluster has its own.
-    few = xp.maximum(count // 16, 1)
-    above, below = key[xp.minimum(place + few, count - 1)], key[xp.maximum(place - few, 0)]
-    span = 8 * xp.minimum(above - key[1:], key[1:] - below)
+    few = xp.maximum(count // _NEARBY, 1)
+    above = xp.where(place + few < count, key[xp.minimum(place + few, count - 1)] - key[1:], np.inf)
+    below = xp.where(place >= few, key[1:] - key[xp.maximum(place - few, 0)], np.inf)
     share = xp.minimum(np.finfo(x.dtype).eps ** 0.5, (_BY_CHANCE / count) ** (1 / d))
-    near = (gap <= 2 * share.astype(x.dtype) * span) & (place < count)
+    near = (gap <= share.astype(x.dtype) * _NEARBY * xp.minimum(above, below)) & (place < count)
+
+    def in_small_runs() -> Numeric:
+        """A run of √n rows or more is a cluster."""
+        run = xp.cumsum(~near, dtype=np.int32) % len(near)
+        return (gap == 0) | (near & (totals(xp, near.astype(x.dtype), run)[run] ** 2 < count))
+
     runs = (near[1:] & ~near[:-1]).sum()
-    same = (gap == 0) | (near & (runs > 3 * _BY_CHANCE * (count - near.sum())))
+    same = cond_any(runs > 3 * _BY_CHANCE * (count - near.sum()), in_small_runs, gap == 0)
     return xp.concatenate([xp.ones(1, bool), ~same | (place == count)])
