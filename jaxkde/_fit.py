@@ -11,13 +11,13 @@ from jaxkde._inputs.arrays import ArrayLike, to_device
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike
 from jaxkde._inputs.frame import Frame
-from jaxkde._inputs.padding import trim
 from jaxkde._inputs.sample import Sample, read_sample
 from jaxkde._kde import KDE
 from jaxkde._kernels import Kernel, read_kernel
 from jaxkde._parts.choice import choose_parts
+from jaxkde._parts.split import Split
 from jaxkde._selection.select import Options, prepare, select
-from jaxkde._survey.survey import copies_in
+from jaxkde._survey.survey import copies_of
 
 
 def fit(
@@ -78,10 +78,12 @@ def fit(
                 "scales multiply a given bandwidth; pass one, such as fit(data).bandwidth."
             )
         options = {"criterion": bandwidth, **options}
-        return _fit(sample, frame, kernel, Options(**options), adaptive, adjust)
+        return _select(sample, frame, kernel, Options(**options), adaptive, adjust)
     if options:
         raise TypeError(f"the bandwidth is given, so leave out {', '.join(options)}.")
-    return _fit(sample, frame, kernel, bandwidth, adaptive, adjust)
+    model = read_model(sample, frame, bandwidth, kernel)
+    split = _split_like(model, frame, Options()) if adaptive else None
+    return _finish(KDE(None, model, frame, split), adjust)
 
 
 def refit(kde: KDE, columns: list[int]) -> KDE:
@@ -97,43 +99,47 @@ def refit(kde: KDE, columns: list[int]) -> KDE:
         adaptive = kde._split.always or "auto"
     ratio = np.ravel(kde.bandwidth)[0] / np.ravel(kde.selection.bandwidth)[0]
     adjust = float(ratio) ** (0.5 if kde.bandwidth.ndim == 2 else 1)
-    return _fit(sample, frame, held.kernel, Options(), adaptive, adjust)
+    return _select(sample, frame, held.kernel, Options(), adaptive, adjust)
 
 
-def _fit(
+def _select(
     sample: Sample,
     frame: Frame,
     kernel: Kernel,
-    bandwidth: Options | ArrayLike,
+    options: Options,
     adaptive: bool | str,
     adjust: ArrayLike,
 ) -> KDE:
-    selection = split = copies = request = None
-    options = bandwidth if isinstance(bandwidth, Options) else None
-    is_default = options is not None and options.criterion == "auto" and options.guard
-    if options is None:
-        model = read_model(sample, frame, bandwidth, kernel)
-    else:
-        request, plan = prepare(sample, frame, kernel, options, parts=is_default and bool(adaptive))
-        selection = select(sample, frame, request, plan)
-        model = Model(sample, selection.bandwidth, kernel, True, frame.jacobian)
-    if adaptive:
-        if request is None or not is_default:
-            shape = (
-                {} if options is None else {"structure": options.structure, "floor": options.floor}
-            )
-            request, plan = prepare(sample, frame, kernel, Options(**shape), parts=True)
-        split = choose_parts(model, request, plan, always=adaptive != "auto", given=not is_default)
-    if request is not None and (is_default or adaptive):
-        copies = jax.tree.map(lambda a: trim(a, (len(sample.rows),)), copies_in(request.survey))
+    is_default = options.criterion == "auto" and options.guard
+    request, plan = prepare(sample, frame, kernel, options, parts=is_default and bool(adaptive))
+    selection = select(sample, frame, request, plan)
+    model = Model(sample, selection.bandwidth, kernel, True, frame.jacobian)
+    split = copies = None
+    if is_default:
+        copies = copies_of(request.survey, len(sample.rows))
+    if adaptive and is_default:
+        split = choose_parts(model, request, plan, always=adaptive != "auto", given=False)
+    elif adaptive:
+        split = _split_like(model, frame, Options(structure=options.structure, floor=options.floor))
+    # A raw descent may collapse, and says so in its status.
+    return _finish(KDE(selection, model, frame, split, copies), adjust, check=options.guard)
 
+
+def _split_like(model: Model, frame: Frame, options: Options) -> Split:
+    """Parts whose kernels are, on average, as large as the model's."""
+    request, plan = prepare(model.sample, frame, model.kernel, options, parts=True)
+    return choose_parts(model, request, plan, always=True, given=True)
+
+
+def _finish(kde: KDE, adjust: ArrayLike, *, check: bool = True) -> KDE:
+    model, frame, split = kde._held, kde._frame, kde._split
     if not (isinstance(adjust, float) and adjust == 1):
         model, split = model.widened(adjust), split and split.widened(adjust)
-    if options is None or options.guard:  # A raw descent may collapse, and says so in its status.
+    if check:
         model, frame = resolved(model, frame)
     model.check_images()
-    model, split, copies = jax.tree.map(to_device, (model, split, copies))
-    return KDE(selection, model, frame, split, copies)
+    model, split = jax.tree.map(to_device, (model, split))
+    return KDE(kde.selection, model, frame, split, kde._copies)
 
 
 def _read_adaptive(

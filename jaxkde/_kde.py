@@ -34,7 +34,7 @@ from jaxkde._inputs.arrays import (
 from jaxkde._inputs.bounds import bounds_as_given
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.frame import Frame, check_single, read_points
-from jaxkde._inputs.padding import draws, trim
+from jaxkde._inputs.padding import draws
 from jaxkde._inputs.sample import check_two_rows, shares
 from jaxkde._kernels import BY_NAME, GAUSSIAN
 from jaxkde._numerics.factors import deviations
@@ -49,7 +49,8 @@ from jaxkde._questions.probability import box_cost, box_probability, read_sides
 from jaxkde._questions.region import Region
 from jaxkde._selection.result import Selection
 from jaxkde._stored.density import unpack, upgrade
-from jaxkde._survey.survey import Copies, copies_in, survey
+from jaxkde._survey.copies import Copies
+from jaxkde._survey.survey import copies_of, survey
 
 # The work for each row and point, as a multiple of the density's. It sets how far to pad.
 _CDF_COST, _QUANTILE_COST, _BAND_COST = 4, 128, 128
@@ -347,7 +348,7 @@ class KDE:
         def look() -> Copies:
             sample, n = self._held.padded(_SURVEY_COST).sample, len(self._held.sample.rows)
             found = survey(sample, self._held.jacobian, copies=True, parts=False)
-            return jax.tree.map(lambda a: trim(a, (n,)), copies_in(found))
+            return copies_of(found, n)
 
         return self._copies or self._kept("_surveyed", look)
 

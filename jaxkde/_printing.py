@@ -46,8 +46,9 @@ def _show_parts(model: Model) -> list[str]:
     listed = [f"{100 * share:.{2 if share < 0.995 else 3}g}%" for share in shares if share > 1e-9]
     if len(listed) < 2:
         return ["adaptive: 1 part; kde.parts has its kernels"]
+    sizes = f"{', '.join(listed[:-1])} and {listed[-1]}"
     return [
-        f"adaptive: {len(listed)} parts, with {', '.join(listed[:-1])} and {listed[-1]} of the rows",
+        f"adaptive: {len(listed)} parts, with {sizes} of the rows",
         "  each has a bandwidth of its own in place of that one; kde.parts has them",
     ]
 

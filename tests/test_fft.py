@@ -85,7 +85,7 @@ def test_bandwidth_gradients_agree_with_exact(rng):
 @pytest.mark.parametrize("d", [1, 2])
 def test_both_engines_deal_alike_with_ties(d, rng):
     x, w = rng.normal(size=(N, d)), np.ones(N)
-    visits = np.repeat(x[: N // 5], 5, 0) + 1e-4 * x
+    visits = np.repeat(x[: N // 5], 5, 0) + 1e-6 * x
     for data in rng.choice(x, N), np.round(2 * x) / 2, visits:
         fft = select_bandwidth(data, weights=w)
         exact = select_bandwidth(data, weights=w, method="exact", init=fft.bandwidth)

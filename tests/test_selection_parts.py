@@ -42,9 +42,10 @@ def test_rounding_step(rng, dtype):
     x = rng.normal(size=50_000)
     blurred = np.round(x, 1) + 1e-8 * rng.normal(size=x.shape)
     columns, ones = np.array([np.round(x, 2), blurred, x], dtype), np.ones(len(x), dtype)
-    step, regular = describe_columns(np, columns, ones / len(x), ones, None)[2:4]
-    assert_allclose(step, [0.01, 0.1, 0], atol=1e-5)
-    assert regular.tolist() == [True, True, False]
+    with np.errstate(all="ignore"):
+        found = describe_columns(np, columns, ones / len(x), ones, None)
+    assert_allclose(found.step, [0.01, 0.1, 0], atol=1e-5)
+    assert found.regular.tolist() == [True, True, False]
 
 
 @pytest.mark.optimised

@@ -80,6 +80,9 @@ def test_classes_of_any_size_share_their_programs(rng, caplog):
         KDEClassifier().fit(X, y).predict(X[:16])
 
     train([100])
+    KDEClassifier().fit(rng.lognormal(0, 2, (100, 2)), np.zeros(100)).predict(
+        np.ones((16, 2))
+    )  # In parts.
     with jax.log_compiles():
         train([40, 77, 130, 301, 499])
     assert not [record for record in caplog.records if "Compiling" in record.getMessage()]

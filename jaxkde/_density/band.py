@@ -6,6 +6,7 @@ follows its mean, and that of its square root does not. The band is even on that
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ from jaxkde._pairs.cross import weighted_sum
 from jaxkde._pairs.points import Points
 from jaxkde._pairs.reduction import reduce_pairs
 from jaxkde._pairs.schedule import Sums
-from jaxkde._survey.survey import Copies
+from jaxkde._survey.copies import Copies
 
 _REPLICATES = 1024
 # In rows. Added under the root, as in Anscombe's transform, it steadies the noise of small counts.
@@ -39,7 +40,6 @@ _OFFSET = 3.0
 def confidence_band(
     key: Array, points: Array, alpha: Array, model: Model, copies: Copies, *, selected: bool
 ) -> Band:
-    chosen = _is_adapted(model).astype(model.bandwidth.dtype) + selected
     model = _undersmoothed(model)
     x, w, _, factor, ok = cleaned = model.cleaned(points)
     if points.size == 0:
@@ -63,7 +63,7 @@ def confidence_band(
         heights = (
             peak * of_kernels(weight * share, model, k, w.max()) * (u[d] ** d if len(u) > d else 1)
         )
-        terms = [(debiased, 1), (functools.partial(_gaussian, d), 1)]
+        terms: list[tuple[Any, Any]] = [(debiased, 1), (functools.partial(_gaussian, d), 1)]
         terms += [(functools.partial(_nearby, d), a) for a in (heights / w.max(), 1)]
         return tuple(peak * weighted_sum(f, Points(v), Points(u), mass * a) for f, a in terms)
 
@@ -104,17 +104,12 @@ def confidence_band(
         return step * (jnp.maximum(root + by, 0) ** 2 - _OFFSET)
 
     # Debiasing deepens a chance gap, so the upper limit starts from the higher curve. It also lifts
-    # a chance clump, and the more so if the bandwidth or the parts were chosen in view of that.
-    lower = moved(estimate - chosen / 2 * jnp.maximum(estimate - plain, 0), -half)
+    # a chance clump, and the more so if the bandwidth was chosen in view of that.
+    lower = moved(estimate - selected / 2 * jnp.maximum(estimate - plain, 0), -half)
     upper = moved(jnp.maximum(estimate, plain), half)
     limits = estimate, jnp.minimum(jnp.maximum(lower, 0), estimate), upper
     curves = (jnp.where(usable, peak * curve, 0) + nan_where_missing(y) for curve in limits)
     return Band(*(model.in_users_units(curve, y).reshape(points.shape[:-1]) for curve in curves))
-
-
-def _is_adapted(model: Model) -> Array:
-    """Under a transform, an estimate of one H may have blocks too, but has no wide part."""
-    return jnp.array(False) if model.blocks is None else model.blocks.used[-1]
 
 
 def _undersmoothed(model: Model) -> Model:

@@ -77,7 +77,7 @@ def quantile(p: Array, model: Model) -> Array:
 
 def _atom_masses(model: Model) -> Array:
     def masses(block: Model, _: Array | None) -> Array:
-        (x, w, *_), atoms = block.cleaned(), model.atoms
+        (x, w), atoms = block.cleaned()[:2], model.atoms
         assert atoms is not None
         return jnp.where(x == atoms.values.T, w[None], 0).sum(1)
 

@@ -13,11 +13,11 @@ from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.pdf import log_from_others, log_mass_of_others
 from jaxkde._inputs.groups import weight_of_group
 from jaxkde._numerics.lanes import cond_any
-from jaxkde._survey.survey import Copies
+from jaxkde._survey.copies import Copies
 
 
 def own_mass(copies: Copies | None, model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
-    """For each row, the weight of itself and its copies, and the share of that which is one draw."""
+    """For each row, its weight with its copies', and the share of that which is one draw."""
     w, counts = cleaned.w, model.sample.counts
     weight, draws = w, jnp.ones_like(w) if counts is None else counts
     if copies is not None:

@@ -18,7 +18,7 @@ from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.order import cumulative, quantiles
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, nan_where_missing, poison
-from jaxkde._survey.survey import Copies
+from jaxkde._survey.copies import Copies
 
 # The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14

@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 
 from jaxkde._density.model import Model
 from jaxkde._inputs.sample import Sample
+from jaxkde._numerics import chunks
 from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_staged, is_traced, poison
@@ -31,7 +32,7 @@ def each_block(question: Question, model: Model) -> tuple[Array, Any]:
     def ask(k: Array) -> tuple[Array, Any]:
         return _if_used(model, k, lambda share, block: (share, question(block, k)), nothing)
 
-    return jax.lax.map(ask, jnp.arange(len(model.blocks.part)))
+    return chunks.each(ask, jnp.arange(len(model.blocks.part)))
 
 
 def mix(question: Question, model: Model, *, log: bool = False) -> Any:
@@ -51,7 +52,8 @@ def mix(question: Question, model: Model, *, log: bool = False) -> Any:
     if is_traced(model) or is_staged():
         start = jax.tree.map(lambda a: a + (-jnp.inf if log else 0), _blank(question, model))
         blocks = jnp.arange(len(model.blocks.part))
-        return jax.lax.scan(lambda total, k: (add(total, k), None), start, blocks)[0]
+        turn = jax.checkpoint(lambda total, k: (add(total, k), None), prevent_cse=False)
+        return jax.lax.scan(turn, start, blocks)[0]
     # The question may then choose its route for each block, and compile only that.
     total: Any = np.array(-np.inf if log else 0, model.bandwidth.dtype)
     for k in np.flatnonzero(np.asarray(model.blocks.used)):

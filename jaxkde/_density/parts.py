@@ -44,7 +44,7 @@ class Blocks:
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Atoms:
-    """A kernel whose centre is on an atom is a point mass in that column, to all but the density."""
+    """A kernel centred on an atom is a point mass in that column, to all but the density."""
 
     values: Numeric  # (d, k), filled out with inf
     is_spike: Numeric  # (d, k): not just a heavy level of a discrete column.

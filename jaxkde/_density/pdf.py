@@ -12,10 +12,11 @@ from jax.lax import stop_gradient
 from jaxkde._columns.bounds import image_counts, locate, over_images
 from jaxkde._density.mix import mix, of_kernels
 from jaxkde._density.model import Cleaned, Model
+from jaxkde._density.parts import Blocks
 from jaxkde._inputs.groups import weight_of_group
 from jaxkde._inputs.weights import mass_of_others, over_heaviest
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import FAR, log_det, whiten
+from jaxkde._numerics.factors import FAR, log_det, log_peak, to_factor, whiten
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.rows import common_offset
 from jaxkde._numerics.tracing import nan_where_missing, poison
@@ -120,15 +121,34 @@ def log_from_others(y: Array, labels: Labels, model: Model, cleaned: Cleaned) ->
 
 
 def _sum_at(y: Array, labels: Labels, model: Model, cleaned: Cleaned, *, log: bool) -> Array:
+    if (blocks := model.blocks) is None:
+        return _sum_of_kernels(y, labels, model, cleaned, log=log)
+    wide = stop_gradient(_log_widest(y, blocks)) if log else None
+
     def of_block(block: Model, k: Array | None) -> Array:
         own = labels and (labels[0], of_kernels(labels[1], model, k, -1))
-        return _sum_of_kernels(y, own, block, cleaned if k is None else block.cleaned(y), log=log)
+        log_share = jax.nn.logsumexp(stop_gradient(jnp.asarray(blocks.log_weights)[k]))
+        beside = None if wide is None else wide - log_share
+        return _sum_of_kernels(y, own, block, block.cleaned(y), beside, log=log)
 
     return mix(of_block, model, log=log)
 
 
+def _log_widest(y: Array, blocks: Blocks) -> Array:
+    """The last block's first kernel, if it is a wide part's. The density is nowhere less."""
+    factor, centre = to_factor(blocks.bandwidths[-1], len(y)), blocks.centres[-1, 0, :, None]
+    height = jnp.where(blocks.row[-1, 0] < 0, blocks.log_weights[-1, 0], -jnp.inf)
+    return height + log_peak(factor) - (whiten(factor, y - centre) ** 2).sum(0) / 2
+
+
 def _sum_of_kernels(
-    y: Array, labels: Labels, model: Model, cleaned: Cleaned, *, log: bool
+    y: Array,
+    labels: Labels,
+    model: Model,
+    cleaned: Cleaned,
+    beside: Array | None = None,
+    *,
+    log: bool,
 ) -> Array:
     own, theirs = labels or (None, None)
     x, w, bounds, factor, _ = cleaned
@@ -159,7 +179,8 @@ def _sum_of_kernels(
     if not log:
         return combined(lambda at: gaussian_sum(at, rows, w, log_height))
     if not model.needs_images:
-        return log_gaussian_sum(located(y), rows, w) + log_height
+        beside = None if beside is None else beside - log_height
+        return log_gaussian_sum(located(y), rows, w, beside) + log_height
     top = combined(lambda at: log_gaussian_sum(at, rows, w), combine=jnp.maximum, start=-jnp.inf)
     top = stop_gradient(top)
     total = combined(lambda at: jnp.exp(jnp.minimum(log_gaussian_sum(at, rows, w) - top, 20)))

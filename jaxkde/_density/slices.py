@@ -37,7 +37,7 @@ def marginal(model: Model, frame: Frame, kept: list[int]) -> tuple[Model, Frame]
     if is_traced(model):  # What was wrong with a dropped column is still wrong.
         bandwidth *= poison(model.is_ok(), bandwidth.dtype)
     separable, frame = model.separable or len(kept) == 1, frame.take(kept)
-    blocks, atoms = (part and part.take(kept) for part in (model.blocks, model.atoms))
+    blocks, atoms = model.blocks and model.blocks.take(kept), model.atoms and model.atoms.take(kept)
     return Model(sample, bandwidth, GAUSSIAN, separable, _jacobian(frame), blocks, atoms), frame
 
 
@@ -119,8 +119,8 @@ def _of_kernels(
     box, x, factor = bounds and bounds.take(list(given)), x[order], as_matrix(factor)[order]
     ruled_out, stays = jnp.array(False), jnp.array(False)
     if model.atoms is not None:
-        # At an atom only its own rows count, and that column then says no more. Elsewhere, a spike's
-        # rows do not.
+        # At an atom only its own rows count, and that column then says no more. Elsewhere, the
+        # rows of a spike do not.
         atoms = model.atoms.take(list(given))
         exact, stays = atoms.hold(at), model.atoms.take(list(kept)).hold(x[g:])
         ruled_out = jnp.where(exact, x[:g] != at, atoms.hold(x[:g], spikes_only=True)).any(0)

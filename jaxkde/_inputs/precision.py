@@ -141,7 +141,7 @@ def _strays(sample: Sample, bandwidth: np.ndarray) -> Strays | None:
 def _with_codes_apart(
     first: np.ndarray, cell: np.ndarray, given: np.ndarray, rounded: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """With a cell for each value, where one holds a few repeated values that rounding keeps apart."""
+    """With a cell for each value, where one has a few repeated values that stay distinct."""
     (own, value), (kept, _) = _equal_rows(given), _equal_rows(rounded)
     values, rows = np.bincount(cell[own]), np.bincount(cell)
     codes = (values <= _MOST_CODES) & (rows >= 2 * values) & (np.bincount(cell[kept]) == values)

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from jaxkde._numerics.tracing import is_traced
+from jaxkde._numerics.tracing import Numeric, is_traced
 
 T = TypeVar("T")
 _TURNS = 128
 MOST_TURNS = _TURNS**2
 
 
-def cond_any(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+def cond_any(condition: Numeric, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if `condition`, else `otherwise`. A batched `lax.cond` would always compute."""
     if not is_traced(condition):  # An eager call need not even compile what it skips.
         return compute() if condition else otherwise

@@ -73,7 +73,7 @@ def each(xp: Any, function: Callable[..., Any], *arrays: Any) -> Any:
     if xp is not np:
         return jax.lax.map(lambda entry: function(*entry), arrays)
     leaves, tree = jax.tree.flatten(arrays)
-    results = [function(*tree.unflatten(entry)) for entry in zip(*leaves, strict=True)]
+    results = [function(*jax.tree.unflatten(tree, entry)) for entry in zip(*leaves, strict=True)]
     stack = jnp.stack if is_traced(results) else np.stack
     return jax.tree.map(lambda *parts: stack(parts), *results)
 
@@ -82,7 +82,7 @@ def put(xp: Any, array: Numeric, index: Numeric, values: Numeric) -> Numeric:
     """A copy with these entries set. In NumPy, it grows to hold them."""
     if xp is not np:
         return array.at[index].set(values)
-    grown = np.empty((max(len(array), np.max(index) + 1), *array.shape[1:]), array.dtype)
+    grown = np.empty((max(len(array), int(np.max(index)) + 1), *array.shape[1:]), array.dtype)
     grown[: len(array)], grown[index] = array, values
     return grown
 
@@ -102,6 +102,17 @@ def largest(xp: Any, values: Numeric, count: int) -> Numeric:
     return index[np.argsort(-values[index], kind="stable")]
 
 
+def order_of(xp: Any, values: Numeric) -> Numeric:
+    """A stable `argsort`."""
+    if xp is not np or values.dtype != np.float32:
+        return xp.argsort(values, stable=True)
+    # NumPy sorts integers many times faster than it finds an order, so each carries its index.
+    bits = values.view(np.int32)
+    packed = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32 | np.arange(len(values))
+    packed.sort()
+    return packed & 0xFFFFFFFF
+
+
 def running_max(xp: Any, values: Numeric) -> Numeric:
     return np.maximum.accumulate(values) if xp is np else jax.lax.cummax(values)
 
@@ -116,5 +127,5 @@ def factor_and_inverse(xp: Any, matrices: Numeric) -> tuple[Numeric, Numeric]:
     if xp is np:
         roots = np.linalg.cholesky(matrices)
         return roots, np.linalg.inv(roots)
-    roots, identity = jax.vmap(linalg.cholesky)(matrices), np.eye(matrices.shape[-1])
-    return roots, jax.vmap(lambda root: whiten(root, identity.astype(root.dtype)))(roots)
+    factors, identity = jax.vmap(linalg.cholesky)(matrices), np.eye(matrices.shape[-1])
+    return factors, jax.vmap(lambda root: whiten(root, identity.astype(root.dtype)))(factors)

@@ -29,6 +29,5 @@ def pytree(cls: T) -> T:
 
 def exportable(cls: T) -> T:
     """For a named tuple inside such a dataclass, which JAX's transforms already know."""
-    return jax.export.register_namedtuple_serialization(
-        cls, serialized_name=f"jaxkde.{cls.__name__}"
-    )
+    jax.export.register_namedtuple_serialization(cls, serialized_name=f"jaxkde.{cls.__name__}")
+    return cls

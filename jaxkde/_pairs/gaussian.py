@@ -1,7 +1,8 @@
 """At each point, Σᵢ wᵢ exp(−|point − rowᵢ|² / 2sᵢ²) / sᵢᵈ over rows of scale sᵢ, or its log."""
 
 import functools
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import folding_gap, folding_ratio
 from jaxkde._numerics.exp import short_exp
-from jaxkde._numerics.lanes import any_lane
+from jaxkde._numerics.lanes import any_lane, cond_any
 from jaxkde._numerics.linalg import dot
 from jaxkde._pairs import products, tiles
 from jaxkde._pairs.points import Points, precision, split_weights, without_own
@@ -51,8 +52,13 @@ def gaussian_sum(points: Points, rows: Points, weights: Array, log_scale: Array 
     return _shifted_sum(targets, _rows(rows, weights / heaviest), None) * root * root
 
 
-def log_gaussian_sum(points: Points, rows: Points, weights: Array) -> Array:
-    """The log of the sum, finite however far a point lies from the rows."""
+def log_gaussian_sum(
+    points: Points, rows: Points, weights: Array, beside: Array | None = None
+) -> Array:
+    """The log of the sum, finite however far a point lies from the rows.
+
+    If it is to be added to e^`beside` or more, a sum that is nothing beside that may be −inf.
+    """
     heaviest = stop_gradient(weights.max())
     weights = weights / heaviest
 
@@ -61,14 +67,18 @@ def log_gaussian_sum(points: Points, rows: Points, weights: Array) -> Array:
         if rows.scale is not None:  # A narrow kernel can stand far above 1.
             tallest = stop_gradient(sources.level.max())
             sources = sources._replace(level=sources.level - tallest)
-        depth = _depth(*stop_gradient((points, sources)))
+        known = None
+        if beside is not None:  # Such a point needs no search for its largest term.
+            known = beside - jnp.log(heaviest) - tallest > -_SAFE_EXPONENT
+        depth = _depth(*stop_gradient((points, sources, known)))
         alone = depth == jnp.inf  # The point leaves out every row.
         # The two passes may round differently. Overshoot, so the nearest row cannot underflow,
         # and let the ceiling stop it from overflowing.
         overshoot = 1 + (len(rows.x) + 4) * float(jnp.finfo(weights.dtype).eps)
         shift = jnp.where((depth < _SAFE_EXPONENT) | alone, 0, depth * overshoot)
         total = _shifted_sum(_Targets(points, shift), sources, _SAFE_EXPONENT)
-        return jnp.where(alone, -jnp.inf, jnp.log(jnp.where(alone, 1, total)) - shift + tallest)
+        nothing = total < math.exp(-2 * _SAFE_EXPONENT)
+        return jnp.where(nothing, -jnp.inf, jnp.log(jnp.where(nothing, 1, total)) - shift + tallest)
 
     if not products.suit(rows):
         return by_differences() + jnp.log(heaviest)
@@ -98,16 +108,23 @@ def _shifted_sum(targets: _Targets, rows: _Rows, ceiling: float | None) -> Array
     return reduce_pairs(tile, rows, targets, geometry=geometry).to_b
 
 
-def _depth(points: Points, rows: _Rows) -> Array:
-    """−log of each point's largest term, or any value under _SAFE_EXPONENT if it is."""
+def _depth(points: Points, rows: _Rows, known: Array | None) -> Array:
+    """−log of each point's largest term, or any value under _SAFE_EXPONENT if it is, or is `known`."""
 
-    def tile(a: _Rows, b: Points, _: None) -> Sums:
-        return Sums(to_b=-_exponent(_without_padding(a), b).max(0))
+    def tile(a: _Rows, b: tuple[Points, Array | None], _: None) -> Sums:
+        depth = -_exponent(_without_padding(a), b[0]).max(0)
+        return Sums(to_b=depth if b[1] is None else jnp.where(b[1], 0, depth))
 
     def enough(depth: Array) -> Array:
         return depth < _SAFE_EXPONENT
 
-    return reduce_pairs(tile, rows, points, combine=jnp.minimum, start=jnp.inf, enough=enough).to_b
+    def search() -> Array:
+        how: dict[str, Any] = {"combine": jnp.minimum, "start": jnp.inf, "enough": enough}
+        return reduce_pairs(tile, rows, (points, known), **how).to_b
+
+    if known is None:
+        return search()
+    return cond_any(~known.all(), search, jnp.zeros(len(known), rows.level.dtype))
 
 
 def _without_padding(rows: _Rows) -> _Rows:

@@ -62,7 +62,7 @@ def _split(model: Model, request: Request, *, plan: Plan, always: bool, given: b
 
         if given:
             return _as_large_as(settled(Setting(*(a[0] for a in settings))), model.bandwidth)
-        setting, worthwhile = _choose(*constant((blank, model, searched)), settings, plan)
+        setting, worthwhile = _choose(blank, constant(model), constant(searched), settings, plan)
         return cond_any(always or worthwhile, lambda: settled(setting), blank)
 
     return cond_any(always or found.parts.any(), split, blank)
@@ -112,7 +112,7 @@ def _on_the_table(xp: Any, model: Model, shared: Shared) -> tuple[Any, ...]:
     # Far rows are where one H loses most.
     reach = xp.minimum(xp.abs(table.z).max(0), len(counts))
     rows, factor = subsample(
-        xp, table.w * (1 + (NORMAL_SPAN * reach) ** 2), min(PART_ROWS, len(counts))
+        xp, table.w * (1 + (NORMAL_SPAN * reach) ** 2), table.tickets, min(PART_ROWS, len(counts))
     )
     trial = dataclasses.replace(model, sample=sample, bandwidth=H, kernel=GAUSSIAN)
     return trial, thinning.astype(H.dtype), rows.astype(np.int32), table.w[rows] * factor

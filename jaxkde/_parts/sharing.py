@@ -8,7 +8,7 @@ from jaxkde._inputs.sample import Sample
 from jaxkde._numerics.namespaces import each, factor_and_inverse, numpy_or_jax
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.growth import PART_ROWS
-from jaxkde._survey.mixture import Data, Normals, shares_of
+from jaxkde._survey.mixture import Data, Normals, maximise, shares_of
 from jaxkde._survey.subsample import subsample, thinned_counts
 from jaxkde._survey.survey import Survey, pilot_from, table_of
 
@@ -31,6 +31,7 @@ class Shared(NamedTuple):
     groups: Numeric | None  # their groups,
     is_whole: Numeric  # and whether it has every value.
     pilot: Normals
+    moments: Normals  # Of the parts that it shares the rows among.
     parts: PartSample
 
 
@@ -45,7 +46,7 @@ def share_out(xp: Any, sample: Sample, found: Survey) -> Shared:
     def draw(share: Numeric, root: Numeric) -> PartSample:
         mass = share * table.w * found.trim
         mass = mass / xp.where(mass.sum() > 0, mass.sum(), 1)
-        entry, factor = subsample(xp, mass, min(PART_ROWS, len(mass)))
+        entry, factor = subsample(xp, mass, table.tickets, min(PART_ROWS, len(mass)))
         w = mass[entry] * factor
         w = w / xp.where(w.sum() > 0, w.sum(), 1)
         own_counts = thinned_counts(xp, counts[entry], factor)
@@ -54,9 +55,11 @@ def share_out(xp: Any, sample: Sample, found: Survey) -> Shared:
         own_groups = None if groups is None else _renumbered(xp, groups[entry])
         return PartSample(merged[:, entry], w, own_counts, own_groups, root, *sizes)
 
-    roots = span[None, :, None] * factor_and_inverse(xp, pilot.covariances)[0]
-    parts = each(xp, draw, shares_of(xp, table.z, pilot), roots)
-    return Shared(table, x, groups, (found.factor <= 1).all(), pilot, parts)
+    shares = shares_of(xp, table.z, pilot)
+    moments = maximise(xp, table, shares)
+    roots = span[None, :, None] * factor_and_inverse(xp, moments.covariances)[0]
+    parts = each(xp, draw, shares, roots)
+    return Shared(table, x, groups, (found.factor <= 1).all(), pilot, moments, parts)
 
 
 def _renumbered(xp: Any, groups: Numeric) -> Numeric:

@@ -1,7 +1,8 @@
 """What `fit` keeps of its parts, which is a few small matrices; and the kernels that they give.
 
-Row i has a kernel in each part k that it has a share rₖᵢ in, of weight wᵢrₖᵢ and covariance Hₖ. That
-is the filtered kernel estimator of Marchette, Priebe, Rogers and Solka, with a matrix for each filter.
+Row i has a kernel in each part k that it has a share rₖᵢ in, of weight wᵢrₖᵢ and covariance Hₖ.
+That is the filtered kernel estimator of Marchette, Priebe, Rogers and Solka, with a matrix for each
+filter.
 """
 
 import dataclasses
@@ -19,7 +20,8 @@ from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, constant, is_traced
 from jaxkde._survey.growth import MOST_PARTS
 from jaxkde._survey.mixture import PARTS_OF_A_ROW, Normals, shares_of, whitened
-from jaxkde._survey.survey import Scale, Survey, observations
+from jaxkde._survey.scale import Scale
+from jaxkde._survey.survey import Survey, observations
 
 WIDE_PARTS = 2  # Normals over all the rows, for a fresh row that is far from any of them.
 _BLOCKS_OF_ROWS, _LEAST_BLOCK = 4, 128  # The rows alone would fill so many blocks.
@@ -37,7 +39,8 @@ class Split:
     scale: Scale
     pilot: Normals  # Of MOST_PARTS.
     sizes: Numeric  # (MOST_PARTS,): the effective number of rows in each.
-    pull: Numeric  # (MOST_PARTS, d): the share of the way to its part's mean that a kernel moves.
+    means: Numeric  # (MOST_PARTS, d): of the parts, in the pilot's units,
+    pull: Numeric  # and the share of the way there that their kernels move.
     bandwidths: Numeric  # (MOST_PARTS + WIDE_PARTS, d, d)
     widening: Numeric  # As for `Blocks`.
     middle: Numeric  # (d,): of the wide parts,
@@ -58,6 +61,7 @@ class Split:
             scale=found.scale,
             pilot=Normals(first, zeros[:MOST_PARTS], identities[:MOST_PARTS]),
             sizes=first,
+            means=zeros[:MOST_PARTS],
             pull=zeros[:MOST_PARTS],
             bandwidths=identities,
             widening=zeros + 1,
@@ -102,7 +106,7 @@ def _place(xp: Any, model: Model, split: Split) -> Blocks:
     wide = split.wide_shares[:, None] * (w @ readings)
     weights = (w * (1 - split.wide_shares.sum() * readings))[row] * shares[k, row]
     weights = xp.where(there, weights, 1)
-    offsets = (z.T[row] - pilot.means[k]) * split.scale.span[None, None]
+    offsets = (z.T[row] - split.means[k]) * split.scale.span[None, None]
     centres = x.T[row] - xp.where(split.atoms.hold(x, xp).T[row], 0, split.pull[k] * offsets)
     optimism = _optimism(xp, z, shares, pilot, split) * split.in_parts
 

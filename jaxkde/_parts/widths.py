@@ -1,7 +1,7 @@
 """From the bandwidths that the searches found to those of the estimate.
 
-A part may be *shrunk*: its kernels are widened, and then the whole part is scaled about its mean
-to take back the variance that they add. That takes out most of the bias where the part is nearly normal.
+A part may be *shrunk*: its kernels are widened, and then the whole part is scaled about its mean to
+take back the variance that they add. That removes most of the bias where the part is nearly normal.
 """
 
 import dataclasses
@@ -57,7 +57,8 @@ def settle(
 
     `thinning` is the share of the rows that the estimate is for.
     """
-    table, pilot, parts = searched.shared.table, searched.shared.pilot, searched.shared.parts
+    shared = searched.shared
+    table, pilot, moments, parts = shared.table, shared.pilot, shared.moments, shared.parts
     d, span = model.d, blank.scale.span
     ratio = model.kernel.canonical_ratio(d)
     floor = xp.diag((ratio * searched.floor) ** 2)[None]
@@ -67,7 +68,7 @@ def settle(
 
     # Where a part cannot shrink, its kernels are only widened, and by less.
     free = can_shrink(model)
-    inverse = factor_and_inverse(xp, pilot.covariances)[1] / span[None, None]
+    inverse = factor_and_inverse(xp, moments.covariances)[1] / span[None, None]
     added = (((inverse @ excess) * inverse).sum((1, 2)) / d)[:, None]
     kept = xp.where(free[None], 1 / xp.sqrt(1 + setting.shrinking * setting.widening**2 * added), 1)
     widening = xp.where(free[None], setting.widening * kept, xp.sqrt(setting.widening))
@@ -75,7 +76,7 @@ def settle(
     if model.sample.bounds is not None:
         own = _widened_at_bounds(xp, own, model)
 
-    whole = _of_readings(xp, table, blank.atoms.hold(searched.shared.x, xp, spikes_only=True))
+    whole = _of_readings(xp, table, blank.atoms.hold(shared.x, xp, spikes_only=True))
     spread = _scaled(whole.covariances, span[None]) + floor
     coupled = np.eye(d, dtype=bool)
     coupled[structure.entries] = coupled[structure.entries[::-1]] = True
@@ -96,7 +97,8 @@ def settle(
         blank,
         in_parts=xp.ones((), bool),
         pilot=jax.tree.map(filled, pilot, blank.pilot),
-        sizes=filled(xp.minimum(sizes, len(table.w) * pilot.weights), blank.sizes),
+        sizes=filled(xp.minimum(sizes, table.counts.sum() * pilot.weights), blank.sizes),
+        means=filled(moments.means, blank.means),
         pull=filled(1 - kept, blank.pull),
         bandwidths=xp.concatenate([filled(own, blank.bandwidths), wide.astype(span.dtype)]),
         widening=xp.concatenate([filled(widening, blank.widening), blank.widening[MOST_PARTS:]]),
@@ -111,7 +113,7 @@ def can_shrink(model: Model) -> np.ndarray:
 
 
 def _widened_at_bounds(xp: Any, bandwidths: Numeric, model: Model) -> Numeric:
-    """The pilot draws an edge with narrow parts, but reflection needs none: they get the one H's."""
+    """The pilot draws an edge with narrow parts. Reflection needs none, so they get the one H."""
     assert model.sample.bounds is not None
     one = xp.diagonal(as_covariance(xp, model.bandwidth, model.d))[None]
     own = xp.diagonal(bandwidths, axis1=1, axis2=2)

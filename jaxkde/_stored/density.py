@@ -17,8 +17,9 @@ from jaxkde._parts.split import Split
 from jaxkde._questions.modes import Modes
 from jaxkde._questions.region import Region
 from jaxkde._selection.result import Selection
+from jaxkde._survey.copies import Copies
 from jaxkde._survey.mixture import Normals
-from jaxkde._survey.survey import Copies, Scale
+from jaxkde._survey.scale import Scale
 
 FORMAT = 6
 _PARTS = "blocks", "atoms", "split", "copies"
@@ -82,7 +83,7 @@ def _plain(item: Any) -> Any:
     """With a dict in place of each of the `_CLASSES`."""
     if not isinstance(item, tuple(_CLASSES.values())):
         return item
-    fields = item._asdict() if isinstance(item, tuple) else vars(item)
+    fields = item._asdict() if hasattr(item, "_asdict") else vars(item)
     return {name: _plain(value) for name, value in fields.items()}
 
 

@@ -1,6 +1,7 @@
 """What the search for one bandwidth takes from a survey: rows without copies, and the anchor.
 
-The *anchor* is the covariance within the parts. For distant clusters it is their own shape.
+The *anchor* is the covariance of the pilot f as a kernel sees it: A⁻¹ = 2 ∫∇f ∇fᵀ / ∫f². For a
+normal that is its covariance, and for distant clusters it is the covariance within them.
 """
 
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.namespaces import factor_and_inverse, numpy_or_jax, totals, turns
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.columns import on_atoms
-from jaxkde._survey.mixture import log_terms, normalise
+from jaxkde._survey.mixture import SPARE_ROWS, Normals, log_terms, normalise
 from jaxkde._survey.survey import Survey, observations, pilot_from, table_of
+
+_SMOOTHING = 0.1  # A share of the anchor.
 
 
 class Anchor(NamedTuple):
     root: Numeric  # (d, d)
-    is_split: Numeric  # If not, there is one part, and the root means nothing.
+    is_split: Numeric  # If not, there is one part but for a few outliers.
 
 
 @numpy_or_jax
@@ -35,7 +38,7 @@ def weights_without_copies(xp: Any, sample: Sample, found: Survey) -> Numeric:
 
 @numpy_or_jax
 def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
-    """Tyler's mean of the parts' covariances, in which no part's size can outvote the others."""
+    """The pilot is first smoothed a little, so that a spike of a few rows has no say."""
     span = found.scale.span
     identity = xp.eye(len(span), dtype=span.dtype)
 
@@ -45,15 +48,30 @@ def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
         off_atoms = ~on_atoms(x, found.scale.spikes).any(0)
         mass = normalise(xp, log_terms(xp, data.z, pilot))[0] @ (data.w * off_atoms)
         mass = mass + np.finfo(mass.dtype).eps * pilot.weights
-        mass, covariances = mass / mass.sum(), pilot.covariances
+        pilot = pilot._replace(weights=mass / mass.sum())
 
-        def turn(mean: Numeric) -> Numeric:
-            inverse = factor_and_inverse(xp, mean[None])[1]
-            sizes = ((inverse @ covariances) * inverse).sum((1, 2)) / len(span)
-            return xp.einsum("k,kab->ab", mass / sizes, covariances) * xp.exp(mass @ xp.log(sizes))
+        def turn(anchor: Numeric) -> Numeric:
+            smoothed = pilot.covariances + _SMOOTHING * anchor[None]
+            return _as_seen(xp, pilot._replace(covariances=smoothed)) / (1 + _SMOOTHING)
 
-        mean = turns(xp, 8, turn, covariances[mass.argmax()])
-        root = span[:, None] * factor_and_inverse(xp, mean[None])[0][0]
-        return Anchor(root, mass.max() < 1 - 1 / len(data.w))
+        anchor = turns(xp, 4, turn, pilot.covariances[mass.argmax()])
+        root = span[:, None] * factor_and_inverse(xp, anchor[None])[0][0]
+        return Anchor(root, (1 - pilot.weights.max()) * data.counts.sum() > len(span) + SPARE_ROWS)
 
     return cond_any(found.parts.any(), pooled, Anchor(identity, xp.zeros((), bool)))
+
+
+def _as_seen(xp: Any, normals: Normals) -> Numeric:
+    """Both integrals are sums over pairs of normals, of the density at 0 of their difference."""
+    (k, d), (w, means, covariances) = normals.means.shape, normals
+    both = (covariances[:, None] + covariances[None]).reshape(k * k, d, d)
+    roots, inverses = factor_and_inverse(xp, both)
+    u = inverses @ (means[:, None] - means[None]).reshape(k * k, d, 1)
+    pairs, log_det = (w[:, None] * w[None]).ravel(), xp.log(xp.diagonal(roots, axis1=1, axis2=2))
+    logs = xp.log(xp.where(pairs > 0, pairs, 1)) - log_det.sum(1) - (u * u).sum((1, 2)) / 2
+    shares = normalise(xp, xp.where((pairs > 0) & (xp.abs(u) < 30).all((1, 2)), logs, -np.inf))[0]
+    slope = inverses.mT @ xp.clip(u, -30, 30)
+    precision = 2 * xp.einsum("k,kab->ab", shares, inverses.mT @ inverses - slope @ slope.mT)
+    slack = 1 + np.eye(d, dtype=w.dtype) * 2**-17  # As much as float32 needs to factor it.
+    undo = factor_and_inverse(xp, (precision * slack)[None])[1][0]
+    return undo.T @ undo * slack

@@ -39,6 +39,7 @@ class Columns(NamedTuple):
 
     centre: Numeric  # The median.
     span: Numeric  # The range that the values would have at their usual density. It is positive.
+    ends: Numeric  # (d, 2): the two values whose distance it is a multiple of.
     step: Numeric  # The usual gap between tied values, or 0 for a column without ties.
     regular: Numeric  # Whether the commoner values lie on a lattice,
     cell: Numeric  # and the step of one that nearly all rows lie on, or 0.
@@ -84,9 +85,9 @@ def describe_columns(
     def describe(column: Numeric) -> tuple[Columns, _Tally]:
         tally = _tally(xp, column, counts, w)
         centre = tally.values[(xp.cumsum(tally.weights) < 0.5).sum()]
-        span, zero = _span(xp, tally.values), xp.zeros((), x.dtype)
+        (span, ends), zero = _span(xp, tally.values), xp.zeros((), x.dtype)
         no_atoms = xp.full(MOST_ATOMS, np.inf, x.dtype), xp.zeros(MOST_ATOMS, bool)
-        untied = Columns(centre, span, zero, zero > 0, zero, zero, *no_atoms), tally
+        untied = Columns(centre, span, ends, zero, zero > 0, zero, zero, *no_atoms), tally
         return cond_any((tally.counts > 1).any(), lambda: _with_ties(xp, *untied), untied)
 
     columns, tallies = each(xp, describe, x)
@@ -128,14 +129,15 @@ def _tally(xp: Any, column: Numeric, counts: Numeric, w: Numeric) -> _Tally:
     return _Tally(xp.where(w > 0, values, np.inf), counts, w)
 
 
-def _span(xp: Any, values: Numeric) -> Numeric:
-    """From the median distance across an eighth of the values, which far clusters do not stretch."""
+def _span(xp: Any, values: Numeric) -> tuple[Numeric, Numeric]:
+    """From the median distance across an eighth of the values. Far clusters do not stretch it."""
     count, place = (values < np.inf).sum(), xp.arange(len(values))
     few = xp.maximum(count // 8, 1)
-    across = values[xp.minimum(place + few, len(values) - 1)] - values
-    across = xp.sort(xp.where(place + few < count, across, np.inf))[(count - few) // 2]
-    constant = xp.where(values[0] == 0, 1, xp.abs(values[0]))
-    return xp.where(count > 1, across * (count / few).astype(values.dtype), constant)
+    ends = xp.stack([values, values[xp.minimum(place + few, count - 1)]], 1)
+    across = xp.where(place + few < count, ends[:, 1] - ends[:, 0], np.inf)
+    ends = ends[xp.argsort(across)[(count - few) // 2]]
+    span = (ends[1] - ends[0]) * count.astype(values.dtype) / few.astype(values.dtype)
+    return xp.where(count > 1, span, xp.where(values[0] == 0, 1, xp.abs(values[0]))), ends
 
 
 def _spikes(xp: Any, values: Numeric, counts: Numeric, span: Numeric) -> Numeric:
@@ -143,8 +145,13 @@ def _spikes(xp: Any, values: Numeric, counts: Numeric, span: Numeric) -> Numeric
     used = counts > 0
     tower = counts > _SPIKE * _larger_neighbour(xp, counts)
     gaps = xp.where(used, xp.diff(values, prepend=values[:1]), np.inf)
-    usual, rare = _quantile(xp, gaps[1:], 2), _quantile(xp, xp.where(used, counts, np.inf), 10)
-    run = xp.cumsum(gaps > xp.maximum(1.5 * usual, span / 16))
+    rare = _quantile(xp, xp.where(used, counts, np.inf), 10)
+    beside = xp.concatenate(
+        [xp.full(2, np.inf, gaps.dtype), gaps[1:], xp.full(1, np.inf, gaps.dtype)]
+    )
+    run = xp.cumsum(
+        (gaps > xp.maximum(1.9 * xp.minimum(beside[:-2], beside[2:]), span / 16)) | ~used
+    )
     sizes, has_rare = (totals(xp, a, run)[run] for a in (counts, 1.0 * (counts <= _SPIKE * rare)))
     code = has_rare == 0
     # The other counts' scatter is n for independent rows, and more for a resample or a chain.

@@ -28,7 +28,7 @@ class _Cut(NamedTuple):
 class _Growth(NamedTuple):
     normals: Normals
     cuts: _Cut  # The best for each part.
-    count: Numeric  # type: ignore[assignment]
+    count: Numeric
     fresh: Numeric  # (2,): the parts whose cuts are yet to be tried.
     labels: Numeric  # Of the best mixture so far,
     score: Numeric  # which has this penalised likelihood,
@@ -37,8 +37,16 @@ class _Growth(NamedTuple):
 
 def find_parts(xp: Any, data: Data, on_atoms: Numeric) -> Numeric:
     """Each row's likeliest part. It has no derivative. `on_atoms` marks entries of the columns."""
-    (d, n), w = data.z.shape, data.w
-    size, parameters = 1 / (w**2 / xp.maximum(data.counts, 1)).sum(), (d + 1) * (d + 2) / 2
+    n = slots(xp, (data.w > 0).sum(), len(data.w))
+    unused = xp.zeros(len(data.w) - n, np.int32)
+    data, on_atoms = (
+        data._replace(
+            z=data.z[:, :n], w=data.w[:n], counts=data.counts[:n], tickets=data.tickets[:n]
+        ),
+        on_atoms[:, :n],
+    )
+    d, w = len(data.z), data.w
+    size, parameters = 1 / (w**2 / xp.where(w > 0, data.counts, 1)).sum(), (d + 1) * (d + 2) / 2
     bic = xp.log(xp.maximum(size, _FEW_ROWS)) / 2 * parameters / size
     price = xp.maximum(bic, _LEAST_GAIN + parameters / size)
 
@@ -70,19 +78,20 @@ def find_parts(xp: Any, data: Data, on_atoms: Numeric) -> Numeric:
         normals, cuts, one, xp.zeros(2, np.int32), xp.zeros(n, np.int32), score, 0 * one
     )
     enough = size > d + 1
-    return repeat(grow, start, lambda state: enough & (state.misses < 2), MOST_PARTS - 1).labels
+    end = repeat(grow, start, lambda state: enough & (state.misses < 2), MOST_PARTS - 1)
+    return xp.concatenate([end.labels, unused])
 
 
 def _best_cut(xp: Any, data: Data, share: Numeric, on_atoms: Numeric) -> _Cut:
     whole = maximise(xp, data, share[None])
     (u,), _ = whitened(xp, data.z, whole)
     chances = xp.where(share > 0.02, share * data.w * (len(u) + (u**2).sum(0)), 0)
-    rows, factor = subsample(xp, chances, min(PART_ROWS, len(share)))
+    rows, factor = subsample(xp, chances, data.tickets, min(PART_ROWS, len(share)))
     used = slice(slots(xp, (factor > 0).sum(), len(rows)))
     rows, factor = rows[used], factor[used]
     mass = (share * data.w)[rows] * factor
     total, counts = mass.sum(), xp.where(factor > 0, (share * data.counts)[rows], 0)
-    part = Data(data.z[:, rows], mass / xp.where(total > 0, total, 1), counts, data.floor)
+    part = data._replace(z=data.z[:, rows], w=mass / xp.where(total > 0, total, 1), counts=counts)
 
     first = _cuts(xp, part, u[:, rows], on_atoms[:, rows]).astype(mass.dtype)
     shape = (2, *first.shape)
@@ -114,7 +123,7 @@ def _cuts(xp: Any, part: Data, u: Numeric, on_atoms: Numeric) -> Numeric:
     found += [on_atoms[(stake * (1 - stake)).argmax()]]
 
     # Rows that are drawn first are spread over the part, so a few serve as trial centres.
-    gaps = sum((row[: PART_ROWS // 8, None] - row[None]) ** 2 for row in u[:_CUT_COLUMNS])
+    gaps: Numeric = sum((row[: PART_ROWS // 8, None] - row[None]) ** 2 for row in u[:_CUT_COLUMNS])
     gaps = xp.where((w > 0)[None] & (w > 0)[: len(gaps), None], gaps, np.inf)
     few = xp.minimum(xp.maximum(2 * d + 6, (w > 0).sum() // 40), n - 1)
     reach = xp.sort(gaps, 1)[:, few]

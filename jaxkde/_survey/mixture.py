@@ -11,7 +11,7 @@ from jaxkde._numerics.tracing import Numeric
 
 # A part of under d + this many rows is made up to that with imagined rows of a usual spread, so
 # that a lone outlier is a part but no spike.
-_SPARE_ROWS = 3
+SPARE_ROWS = 3
 # A row is shared among at most so many parts, and none gets less than this.
 PARTS_OF_A_ROW, _SLIGHT = 3, 0.01
 NORMAL_SPAN = 3  # The span of a normal column, in deviations.
@@ -21,7 +21,9 @@ class Data(NamedTuple):
     z: Numeric  # (d, n)
     w: Numeric  # (n,)
     counts: Numeric  # (n,): the independent observations in each row.
+    tickets: Numeric  # (n,), for a subsample.
     floor: Numeric  # (d,): a variance that every part has at least.
+    unit: Numeric  # (d,): ones, with the derivative of each column's span.
 
 
 @exportable
@@ -35,7 +37,7 @@ class Normals(NamedTuple):
 
 def maximise(xp: Any, data: Data, shares: Numeric) -> Normals:
     """The M step, from each part's share (K, n) of each row."""
-    z, w, counts, floor = data
+    z, w, counts, _, floor, unit = data
     d, mass, rows = len(z), shares * w[None], (shares @ counts)[:, None, None]
     weights = mass.sum(1)
     mass = mass / xp.maximum(weights, np.finfo(w.dtype).eps ** 2)[:, None]
@@ -43,10 +45,14 @@ def maximise(xp: Any, data: Data, shares: Numeric) -> Normals:
     centred = z[None] - means[:, :, None]
     scatter = (centred * mass[:, None]) @ centred.mT
     identity = np.eye(d, dtype=z.dtype)[None]
-    imagined = xp.maximum(1 - rows / (d + _SPARE_ROWS), 0) ** 2 / NORMAL_SPAN**2
+    imagined = xp.maximum(1 - rows / (d + SPARE_ROWS), 0) ** 2 / NORMAL_SPAN**2
     # A thin relation is kept, as far as float32 can factor it.
     slack = 1 + identity * (0.02 / (rows + 1) + 2**-17)
-    return Normals(weights, means, scatter * slack + identity * (imagined + floor[None, None]))
+    return Normals(
+        weights,
+        means,
+        scatter * slack + identity * (imagined + floor[None, None]) * unit[None, None] ** 2,
+    )
 
 
 def whitened(xp: Any, z: Numeric, normals: Normals) -> tuple[Numeric, Numeric]:

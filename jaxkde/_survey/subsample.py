@@ -7,7 +7,13 @@ import numpy as np
 from jaxkde._numerics.namespaces import fixed, largest
 from jaxkde._numerics.tracing import Numeric
 
-_GOLDEN = np.uint32(0x9E3779B1)  # 2³² over the golden ratio.
+# 2³² times the fractions of the golden ratio and of √2, whose multiples spread evenly.
+_STEPS = np.array([0x9E3779B1, 0x6A09E667], np.uint32)
+
+
+def tickets(xp: Any, numbers: Numeric, draw: int) -> Numeric:
+    """From 0 to 2³², for the first or the second draw. Sorted rows are then drawn evenly."""
+    return (numbers.astype(np.uint32) + np.uint32(1)) * _STEPS[draw]
 
 
 def thinned_counts(xp: Any, counts: Numeric, factor: Numeric) -> Numeric:
@@ -19,16 +25,14 @@ def thinned_counts(xp: Any, counts: Numeric, factor: Numeric) -> Numeric:
     return xp.where(factor > 1, xp.minimum(thinned, counts), counts)
 
 
-def subsample(xp: Any, chances: Numeric, size: int) -> tuple[Numeric, Numeric]:
+def subsample(xp: Any, chances: Numeric, tickets: Numeric, size: int) -> tuple[Numeric, Numeric]:
     """The indices of `size` rows, and what to multiply the weight of each by.
 
     A row is drawn in proportion to its entry of `chances`, and a heavy one surely. Where no more
-    than `size` have a chance, all are drawn with a factor of 1; the rest follow, with 0. Tickets go
-    by the golden ratio, so sorted rows are drawn evenly, and alike in every call.
+    than `size` have a chance, all are drawn with a factor of 1; the rest follow, with 0.
     """
     chances, n = fixed(xp, chances), len(chances)
-    tickets = (xp.arange(1, n + 1, dtype=np.uint32) * _GOLDEN).astype(chances.dtype) / 2.0**32
-    priorities = chances / tickets
+    priorities = chances * 2.0**32 / tickets.astype(chances.dtype)
     index = largest(xp, priorities, min(size + 1, n))
     threshold = priorities[index[-1]] if n > size else 0
     index = index[:size]

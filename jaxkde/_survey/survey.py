@@ -1,61 +1,26 @@
-"""The survey of a sample. It is made once, and serves the search, the parts, levels and bands.
-
-Ties follow one rule: no value counts as more observations than the pilot mixture and the rounding
-explain. The surplus are *copies*, as in a resample, a Metropolis chain or a heap.
-"""
+"""The survey of a sample. It is made once, and serves the search, the parts, levels and bands."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkde._columns.axes import Jacobian
-from jaxkde._columns.bounds import Bounds
+from jaxkde._inputs.arrays import to_device
+from jaxkde._inputs.padding import trim
 from jaxkde._inputs.sample import Sample
 from jaxkde._numerics.lanes import cond_any
-from jaxkde._numerics.namespaces import numpy_or_jax, slots, totals
-from jaxkde._numerics.pytrees import exportable
+from jaxkde._numerics.namespaces import fixed, numpy_or_jax, slots, totals
 from jaxkde._numerics.tracing import Numeric, constant
 from jaxkde._survey.columns import Columns, describe_columns, on_atoms
+from jaxkde._survey.copies import Copies, Recording, count_draws, find_copies, kept_share
 from jaxkde._survey.growth import MOST_PARTS, find_parts
-from jaxkde._survey.mixture import Data, Normals, improve, log_terms, maximise, normalise
-from jaxkde._survey.subsample import thinned_counts
-from jaxkde._survey.values import Table, Values, find_values
+from jaxkde._survey.mixture import Data, Normals, improve, maximise
+from jaxkde._survey.scale import Scale, find_scale
+from jaxkde._survey.subsample import thinned_counts, tickets
+from jaxkde._survey.values import find_values
 
-_FAR = 1e9  # In spans. A row beyond is drawn in to here, so that its square stays in range.
 _FINEST = 1e-4  # In spans: the least deviation of a part.
-# The pilot may be this many times too low at a value, and its count so many Poisson errors high.
-_SLACK = 3
-# A value with copies weighs at most this many times what is usual for one, so that a resample
-# keeps its weights but a heap does not.
-_MOST_COPIES = 5
 _TURNS = 3  # Of EM, from the hard labels. They give the pilot its derivative.
-
-
-@exportable
-class Scale(NamedTuple):
-    """Where the pilot sees the rows: centred, in spans, and with a column's spikes as one."""
-
-    centre: Numeric  # (d,)
-    span: Numeric  # (d,)
-    spikes: Numeric  # (d, k), filled out with inf
-    cut: Numeric  # (d,): where each period starts
-    period: Numeric  # (d,), or 0
-
-    def standardise(self, xp: Any, x: Numeric) -> Numeric:
-        """For columns (d, n)."""
-        x = self.merge_spikes(xp, x)
-        x = x + xp.where(x < self.cut[:, None], self.period[:, None], 0)
-        return xp.clip((x - self.centre[:, None]) / self.span[:, None], -_FAR, _FAR)
-
-    def merge_spikes(self, xp: Any, x: Numeric) -> Numeric:
-        last = xp.where(self.spikes < np.inf, self.spikes, -np.inf).max(1, keepdims=True)
-        return xp.where(on_atoms(x, self.spikes), last, x)
-
-
-@exportable
-class Copies(NamedTuple):
-    labels: Numeric  # (n,): a row shares its number with its copies, and with no other row.
-    draws: Numeric  # (n,): the independent observations among them.
 
 
 class Survey(NamedTuple):
@@ -85,48 +50,47 @@ def _survey(
     x, w, counts = observations(xp, sample)
     values, table = find_values(xp, x, w, counts)
     rows, seen = values.row[table.value], xp.where(table.factor > 0, values.count[table.value], 0)
-    mass = values.weight[table.value] * table.factor
+    at, mass = x[:, rows], values.weight[table.value] * table.factor
     mass = mass / mass.sum()
-    columns = describe_columns(xp, x[:, rows], mass, seen, jacobian)
-    scale = _scale(xp, columns, x[:, rows], mass, sample.bounds)
-    data = _data(xp, columns, scale.standardise(xp, x[:, rows]), mass, seen)
-    tied = copies and (values.count > 1).any()
-
-    def explained(at: Numeric, count: Numeric, pilot: Normals) -> Numeric:
-        """How many of these values' observations are independent."""
-        log_density = normalise(xp, log_terms(xp, scale.standardise(xp, at), pilot))[1]
-        expected = counts.sum() * xp.exp(log_density + _log_cell(xp, at, columns, jacobian))
-        most = xp.floor(1 + _SLACK * (expected + xp.sqrt(expected)))
-        return xp.where(on_atoms(at, columns.atoms).all(0), count, xp.minimum(count, most))
+    columns = describe_columns(xp, at, mass, seen, jacobian)
+    scale = find_scale(xp, columns, at, mass, sample.bounds)
+    data = _data(xp, columns, scale.standardise(xp, at), mass, seen, table.value)
+    tied, how = (
+        copies and (values.count > 1).any(),
+        Recording(columns, scale, jacobian, counts.sum()),
+    )
 
     # One normal is pilot enough to keep heaps and copies from passing for parts.
     one = maximise(xp, data, xp.ones_like(mass)[None])
-    draws = cond_any(tied, lambda: explained(x[:, rows], seen, one), seen)
-    trim = _trim(xp, seen, draws)
-    data = data._replace(
-        w=mass * trim / (mass @ trim), counts=thinned_counts(xp, draws, table.factor)
+    draws = cond_any(tied, lambda: count_draws(xp, at, seen, one, how), seen)
+    data = data._replace(counts=thinned_counts(xp, draws, table.factor))
+    trimmed = mass * kept_share(xp, seen, draws)
+    plain = data._replace(
+        w=trimmed / trimmed.sum(), counts=data.counts * _independence(xp, sample, w)
     )
-    used = slice(slots(xp, (mass > 0).sum(), len(rows)))
-    some = Data(data.z[:, used], data.w[used], data.counts[used], data.floor)
-    spiked = on_atoms(x[:, rows[used]], columns.spikes)
-    none = xp.zeros(len(some.w), np.int32)
-    labels = cond_any(parts or tied, lambda: find_parts(xp, some, spiked), none)
-    labels = xp.concatenate([labels, xp.zeros(len(rows) - len(labels), np.int32)])
+    likeliest = cond_any(
+        parts or tied,
+        lambda: find_parts(xp, plain, on_atoms(at, scale.spikes)),
+        xp.zeros(len(rows), np.int32),
+    )
 
-    def judge_ties() -> tuple[Numeric, ...]:
-        pilot = pilot_from(xp, data._replace(w=mass), labels)
-        some = slice(slots(xp, (values.count > 0).sum(), len(w)))
-        draws = explained(x[:, values.row[some]], values.count[some], pilot)
-        return _copies(xp, values, table, draws, counts)
+    # If the table's ties are all explained, so are the rest.
+    draws, keep, seen, trim = cond_any(
+        tied & ((draws < seen).any() | (seen <= 1).all()) if copies else False,
+        lambda: find_copies(xp, x, counts, values, table, pilot_from(xp, data, likeliest), how),
+        (counts, xp.full_like(w, np.nan), seen, xp.ones_like(seen)),
+    )
+    labels, factor = values.labels, table.factor
+    return Survey(columns, scale, labels, draws, keep, rows, factor, seen, trim, likeliest)
 
-    plain = counts, xp.full_like(w, np.nan), seen, xp.ones_like(seen)
-    draws, keep, seen, trim = cond_any(tied, judge_ties, plain)
-    factor = table.factor
-    return Survey(columns, scale, values.labels, draws, keep, rows, factor, seen, trim, labels)
+
+def copies_of(found: Survey, n: int) -> Copies:
+    """For the first n rows, which are those before any padding."""
+    return Copies(*(to_device(trim(array, (n,))) for array in _copies_of(found)))
 
 
 @numpy_or_jax
-def copies_in(xp: Any, found: Survey) -> Copies:
+def _copies_of(xp: Any, found: Survey) -> Copies:
     copied, number = ~xp.isnan(found.keep), xp.arange(len(found.keep), dtype=np.int32)
 
     def merged() -> Copies:
@@ -151,11 +115,17 @@ def observations(xp: Any, sample: Sample) -> tuple[Numeric, Numeric, Numeric]:
 def table_of(xp: Any, sample: Sample, found: Survey) -> tuple[Numeric, Data]:
     """The table's columns, and the table as the pilot sees it. Both have derivatives."""
     x, w, _ = observations(xp, sample)
-    x, mass = x[:, found.rows], totals(xp, w, found.labels)[found.labels[found.rows]] * found.factor
-    z = found.scale.standardise(xp, x)
-    return x, _data(
-        xp, found.columns, z, mass / mass.sum(), thinned_counts(xp, found.counts, found.factor)
+    values = found.labels[found.rows]
+    x, mass = x[:, found.rows], totals(xp, w, found.labels)[values] * found.factor
+    counts = thinned_counts(xp, found.counts, found.factor)
+    data = _data(
+        xp, found.columns, found.scale.standardise(xp, x), mass / mass.sum(), counts, values
     )
+    at_ends = (x[:, None] == found.columns.ends[..., None]) & (mass > 0)[None, None]
+    moves = xp.where(at_ends, (x - fixed(xp, x))[:, None], 0).sum(2)
+    low, high = (moves / xp.maximum(at_ends.sum(2), 1).astype(x.dtype)).T
+    across = xp.diff(found.columns.ends)[:, 0]
+    return x, data._replace(unit=1 + (high - low) / xp.where(across > 0, across, np.inf))
 
 
 def pilot_from(xp: Any, data: Data, labels: Numeric) -> Normals:
@@ -164,46 +134,15 @@ def pilot_from(xp: Any, data: Data, labels: Numeric) -> Normals:
     return improve(xp, data, maximise(xp, data, shares), _TURNS)
 
 
-def _scale(xp: Any, columns: Columns, x: Numeric, w: Numeric, bounds: Bounds | None) -> Scale:
-    cut, period = xp.full_like(columns.span, -np.inf), xp.zeros_like(columns.span)
-    if bounds is not None and bounds.periodic:  # A period is cut opposite the circular mean.
-        low = xp.where(bounds.is_periodic, bounds.low, 0)
-        period = xp.where(bounds.is_periodic, bounds.high - low, 0)
-        angle = 2 * np.pi * (x - low[:, None]) / xp.where(period > 0, period, 1)[:, None]
-        turn = xp.arctan2(xp.sin(angle) @ w, xp.cos(angle) @ w) / (2 * np.pi)
-        cut = xp.where(period > 0, low + period * ((turn + 0.5) % 1), cut)
-    return Scale(columns.centre, columns.span, columns.spikes, cut, period)
+def _independence(xp: Any, sample: Sample, w: Numeric) -> Numeric:
+    """What a row is worth. The effective size lies between the numbers of groups and of rows."""
+    if sample.groups is None:
+        return 1
+    return xp.sqrt((w @ w) / (totals(xp, w, sample.groups) ** 2).sum())
 
 
-def _data(xp: Any, columns: Columns, z: Numeric, w: Numeric, counts: Numeric) -> Data:
+def _data(
+    xp: Any, columns: Columns, z: Numeric, w: Numeric, counts: Numeric, values: Numeric
+) -> Data:
     floor = xp.maximum(columns.resolution / 2 / columns.span, _FINEST) ** 2
-    return Data(z, w, counts, floor)
-
-
-def _log_cell(xp: Any, x: Numeric, columns: Columns, jacobian: Jacobian | None) -> Numeric:
-    """The volume, in spans, that recording gathers onto each of the columns (d, n)."""
-    step = columns.cell[:, None]
-    if jacobian is not None:
-        given = columns.users_step[:, None]
-        step = xp.where(given > 0, given * xp.exp(jacobian.log_slopes(xp, x)), step)
-    step = xp.where(on_atoms(x, columns.spikes), columns.resolution[:, None], step)
-    step = xp.maximum(step, np.finfo(x.dtype).eps * xp.abs(x))
-    return xp.log(step / columns.span[:, None]).sum(0)
-
-
-def _trim(xp: Any, counts: Numeric, draws: Numeric) -> Numeric:
-    most = _MOST_COPIES * counts.sum() / draws.sum() * draws
-    return xp.where(counts > most, most / counts, 1)
-
-
-def _copies(
-    xp: Any, values: Values, table: Table, draws: Numeric, counts: Numeric
-) -> tuple[Numeric, ...]:
-    """`draws`, `keep`, `counts` and `trim` for a `Survey`. One row of a value takes its copies."""
-    seen, labels = values.count[: len(draws)], xp.minimum(values.labels, len(draws) - 1)
-    trim, copied = _trim(xp, seen, draws), (draws < seen)[labels] & (counts > 0)
-    first = values.row[labels] == xp.arange(len(labels))
-    keep = xp.where(copied, xp.where(first, trim[labels], 0), np.nan)
-    each = xp.where(copied, xp.where(first, draws[labels], 0), counts)
-    value = xp.minimum(table.value, len(draws) - 1)
-    return each, keep, xp.where(table.factor > 0, draws[value], 0), trim[value]
+    return Data(z, w, counts, tickets(xp, values, 1), floor, xp.ones_like(floor))

@@ -168,7 +168,7 @@ def _stem(ax: "Axes", place: float, share: float, curve: np.ndarray, colour: Any
     line = {"color": colour, "linestyle": "-" if is_near else ":", "marker": "o", "markevery": [1]}
     ax.plot([x, x], [0, share], transform=ax.get_xaxis_transform(), scaley=False, **line)
     side = 1 if x < (low + high) / 2 else -1
-    beside = {
+    beside: dict[str, Any] = {
         "xytext": (6 * side, 0),
         "textcoords": "offset points",
         "ha": "left" if side > 0 else "right",
