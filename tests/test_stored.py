@@ -141,9 +141,18 @@ def test_a_copy_of_a_coarse_grid_keeps_its_rows(duplicate):
     assert_allclose(duplicate(kde.grid(16)).interpolate(70), duplicate(kde).pdf(70), rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["skewed", "bounded", "log", "one width", "conditional"])
-def test_adaptive_estimates_of_the_fifth_format_give_the_same_answers(name):
-    old = stored("adaptive-format-5.pickle")[name]
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        *(
+            ("adaptive-format-5", k)
+            for k in ("skewed", "bounded", "log", "one width", "conditional")
+        ),
+        *(("parts-format-6", k) for k in ("fit", "conditional")),
+    ],
+)
+def test_adaptive_estimates_give_the_answers_that_they_were_stored_with(file, name):
+    old = stored(f"{file}.pickle")[name]
     for kde in old["kde"], pickle.loads(pickle.dumps(old["kde"])):
         assert ("adaptive" in repr(kde)) == (name != "one width")
         assert_allclose(kde.logpdf(old["points"]), old["logpdf"], rtol=1e-5)

@@ -109,7 +109,7 @@ def _shifted_sum(targets: _Targets, rows: _Rows, ceiling: float | None) -> Array
 
 
 def _depth(points: Points, rows: _Rows, known: Array | None) -> Array:
-    """−log of each point's largest term, or any value under _SAFE_EXPONENT if it is, or is `known`."""
+    """−log of each point's largest term; or under _SAFE_EXPONENT, if it is that or `known`."""
 
     def tile(a: _Rows, b: tuple[Points, Array | None], _: None) -> Sums:
         depth = -_exponent(_without_padding(a), b[0]).max(0)

@@ -24,7 +24,7 @@ from jaxkde._survey.scale import Scale
 from jaxkde._survey.survey import Survey, observations
 
 WIDE_PARTS = 2  # Normals over all the rows, for a fresh row that is far from any of them.
-_BLOCKS_OF_ROWS, _LEAST_BLOCK = 4, 128  # The rows alone would fill so many blocks.
+_BLOCKS_OF_ROWS, _LEAST_BLOCK = 8, 128  # The rows alone would fill so many blocks.
 # Unshrunk kernels take about this share of what the pilot gains at a row, and shrunk ones more.
 _RELIANCE = 0.35
 

@@ -211,4 +211,4 @@ def _cube(number: Array, d: int, dtype: np.dtype) -> Array:
 
 def _shared_points(model: Model) -> int:
     """For each block. Their errors are independent, so several blocks need fewer each."""
-    return min(_SHARED_POINTS * 4**model.d, _MOST_SHARED) // (1 if model.blocks is None else 4)
+    return min(_SHARED_POINTS * 4**model.d, _MOST_SHARED) // (1 if model.blocks is None else 8)

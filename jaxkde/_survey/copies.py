@@ -19,8 +19,8 @@ from jaxkde._survey.values import Table, Values
 # The pilot may be this many times too low at a value, and its count so many Poisson errors high.
 _SLACK = 3
 # A value with copies weighs at most this many times what is usual for one, so that a resample
-# keeps its weights but a heap does not.
-_MOST_COPIES = 5
+# keeps most of its weights but a heap does not.
+_MOST_COPIES = 2
 
 
 @exportable

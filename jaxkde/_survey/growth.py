@@ -15,7 +15,6 @@ MOST_PARTS = 8
 PART_ROWS = 512  # So many rows stand for a part.
 # A part must pay its price under BIC, and gain this many nats a row. Slighter ones draw spikes.
 _LEAST_GAIN = 0.01
-_FEW_ROWS = 100  # BIC is too lenient with fewer.
 _TRIAL_TURNS, _TURNS = 3, 10  # Of EM: on each cut of a part, and then on the whole mixture.
 _CUT_COLUMNS = 8  # The least normal columns, by which a part may be cut.
 
@@ -47,7 +46,7 @@ def find_parts(xp: Any, data: Data, on_atoms: Numeric) -> Numeric:
     )
     d, w = len(data.z), data.w
     size, parameters = 1 / (w**2 / xp.where(w > 0, data.counts, 1)).sum(), (d + 1) * (d + 2) / 2
-    bic = xp.log(xp.maximum(size, _FEW_ROWS)) / 2 * parameters / size
+    bic = xp.log(size) / 2 * parameters / size
     price = xp.maximum(bic, _LEAST_GAIN + parameters / size)
 
     def grow(state: _Growth) -> _Growth:
@@ -64,13 +63,17 @@ def find_parts(xp: Any, data: Data, on_atoms: Numeric) -> Numeric:
         normals = improve(xp, data, normals, _TURNS)
 
         terms = log_terms(xp, data.z, normals)
-        score = normalise(xp, terms)[1] @ w - price * count.astype(w.dtype)
+        # A narrow part could be in many places, and some chance clump would fill one of them.
+        places = xp.maximum(whitened(xp, data.z[:, :1], normals)[1] - whole_peak, 0)
+        places = xp.where(xp.arange(len(places)) <= count, places, 0).sum()
+        score = normalise(xp, terms)[1] @ w - price * count.astype(w.dtype) - places / size
         better = terms.argmax(0).astype(np.int32), score, 0 * count
         best = choose(score > state.score, better, (state.labels, state.score, state.misses + 1))
         return _Growth(normals, cuts, count + 1, pair, *best)
 
     room, one = slots(xp, 1, MOST_PARTS), xp.ones((), np.int32)
     normals = maximise(xp, data, xp.eye(room, 1, dtype=w.dtype) * xp.ones_like(w)[None])
+    whole_peak = whitened(xp, data.z[:, :1], normals)[1][0]
     halves = jax.tree.map(lambda a: xp.stack([a, a], 1), normals)
     cuts = _Cut(xp.full(room, -np.inf, w.dtype), halves)
     score = log_terms(xp, data.z, normals)[0] @ w
