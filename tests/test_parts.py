@@ -282,6 +282,21 @@ def test_units_order_padding_and_counts_change_nothing(rng):
     assert_allclose(fit(values, counts=counts).pdf(values), fit(rounded).pdf(values), rtol=0.01)
 
 
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_units_whose_square_float32_cannot_hold(unit, rng):
+    data = rng.lognormal(0, 2, 300)
+    kde, scaled = fit(data), fit(unit * data)
+    assert is_adaptive(scaled)
+    assert_allclose(scaled.logpdf(unit * data) + np.log(unit), kde.logpdf(data), atol=0.01)
+    assert_allclose(scaled.quantile(0.9) / unit, kde.quantile(0.9), rtol=1e-3)
+
+
+@slow
+def test_two_clusters_in_forty_columns(rng):
+    data = rng.normal(size=(400, 40)) + 20 * rng.normal(size=(2, 40))[np.arange(400) % 2]
+    assert_allclose([share for share, _ in fit(data).parts[:2]], 0.5, atol=0.01)
+
+
 @slow
 @pytest.mark.parametrize("outlier", [1e-6, 1e6])
 def test_an_outlier_under_a_log_leaves_the_moments_sound(outlier, rng):

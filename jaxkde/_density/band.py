@@ -117,9 +117,9 @@ def _undersmoothed(model: Model) -> Model:
     if (blocks := model.blocks) is None:
         return model
     centres = jnp.where(blocks.row[..., None] < 0, blocks.centres, model.sample.rows[blocks.row])
-    H = blocks.bandwidths / (blocks.widening[:, :, None] * blocks.widening[:, None])
+    H = blocks.covariances / (blocks.widening[:, :, None] * blocks.widening[:, None])
     return dataclasses.replace(
-        model, blocks=dataclasses.replace(blocks, centres=centres, bandwidths=H)
+        model, blocks=dataclasses.replace(blocks, centres=centres, covariances=H)
     )
 
 

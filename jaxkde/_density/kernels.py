@@ -36,7 +36,9 @@ def kernels_of(model: Model) -> Kernels:
             blocks.centres[there],
         )
         w = np.maximum(np.exp(logs - logs.max()), np.finfo(float).tiny)
-        sizes = np.stack([widths(H.astype(float), model.d) for H in blocks.bandwidths], 1)[:, block]
+        sizes = np.stack([widths(H.astype(float), model.d) for H in blocks.bandwidths(np)], 1)[
+            :, block
+        ]
     sizes = sizes if sample.scales is None else sizes * sample.scales[row][:, None]
     return Kernels(x, w, *np.broadcast_to(sizes, (2, *x.shape)))
 
@@ -49,12 +51,12 @@ def parts_of(model: Model) -> list[tuple[float, Model]]:
     found = []
     for part in np.unique(blocks.part[blocks.used]):
         there = (blocks.part == part)[:, None] & (blocks.log_weights > -np.inf)
-        logs, H = blocks.log_weights[there], blocks.bandwidths[there.any(1).argmax()]
+        logs, H = blocks.log_weights[there], blocks.bandwidths(np)[there.any(1).argmax()]
         share, logs = float(np.exp(logs, dtype=float).sum()), logs - logs.max()
         w = np.maximum(np.exp(logs), np.finfo(logs.dtype).tiny)
         scales = None if sample.scales is None else sample.scales[blocks.row[there]]
         rows = Sample(blocks.centres[there], w, sample.bounds, log_weights=logs, scales=scales)
-        H = H if model.bandwidth.ndim == 2 or model.d > 1 else np.sqrt(H).reshape(())
+        H = np.asarray(np.square(H).reshape(1, 1) if H.ndim < model.bandwidth.ndim == 2 else H)
         own = dataclasses.replace(model, sample=rows, bandwidth=H, blocks=None)
         found.append((share, jax.tree.map(to_device, own)))
     total = sum(share for share, _ in found)

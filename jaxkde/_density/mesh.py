@@ -21,7 +21,7 @@ from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.weights import draw_rows
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import FAR
+from jaxkde._numerics.factors import FAR, widths
 
 # For one and two columns: the step between nodes that is wanted, in bandwidths; and the fewest and
 # the most nodes on an axis.
@@ -94,10 +94,9 @@ def _whole(model: Model, log_level: float) -> tuple[np.ndarray, float]:
     reach = _reach(model, np.stack([x.min(0), x.max(0)]), log_level)
     box = np.stack([(x - reach * sd).min(0), (x + reach * sd).max(0)])
     if model.blocks is not None:  # A deep level may be that of the wide parts.
-        H, middle = (
-            np.asarray(a[-1], float) for a in (model.blocks.bandwidths, model.blocks.centres)
-        )
-        wide = np.sqrt(H.diagonal()) * np.array([[-1], [1]])
+        blocks = jax.device_get(model.blocks)
+        H, middle = blocks.bandwidths(np)[-1].astype(float), blocks.centres[-1].astype(float)
+        wide = widths(H, model.d)[1] * np.array([[-1], [1]])
         depth = float(_logs(model, middle[:1] + wide).max()) - log_level
         if depth > -0.5:
             wide = middle[0] + wide * math.sqrt(2 + 2 * min(depth, FAR))

@@ -104,6 +104,5 @@ def _block(model: Model, k: Array) -> tuple[Array, Model]:
     w = jnp.where(absent, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(logs.dtype).tiny))
     scales = None if sample.scales is None else of_kernels(sample.scales, model, k, 1)
     own = Sample(blocks.centres[k], w, sample.bounds, log_weights=logs, scales=scales)
-    H = blocks.bandwidths[k] * poison(~jnp.isnan(model.bandwidth).any(), w.dtype)
-    H = jnp.sqrt(H[0, 0]) if model.d == 1 else H
+    H = blocks.bandwidths()[k] * poison(~jnp.isnan(model.bandwidth).any(), w.dtype)
     return jnp.log(w.sum()) + top, dataclasses.replace(model, sample=own, bandwidth=H, blocks=None)

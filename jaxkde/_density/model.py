@@ -100,7 +100,7 @@ class Model:
             own = sections(self.factor)
         else:
             each = jax.vmap(lambda H: sections(self.typical_scale * to_factor(H, self.d)))
-            own = jnp.where(blocks.used[:, None], each(blocks.bandwidths), jnp.inf).min(0)
+            own = jnp.where(blocks.used[:, None], each(blocks.bandwidths()), jnp.inf).min(0)
         return own * (1.0 if (scales := self.scales) is None else scales.min())
 
     @property
@@ -109,7 +109,9 @@ class Model:
         scales, sd = self.scales, deviations(self.factor)[:, None]
         if (blocks := self.blocks) is None:
             return None if scales is None else sd * scales[None]
-        each = self.typical_scale * jnp.sqrt(jnp.diagonal(blocks.bandwidths, axis1=1, axis2=2))
+        each = self.typical_scale * jax.vmap(lambda H: deviations(to_factor(H, self.d)))(
+            blocks.bandwidths()
+        )
         each = jnp.where(blocks.row[..., None] < 0, 0, each[:, None])
         sd = jnp.zeros_like(self.sample.rows).at[blocks.row].max(each).T
         return sd if scales is None else sd * scales[None]
@@ -173,7 +175,7 @@ class Model:
     def widened(self, ratio: ArrayLike) -> "Model":
         """With every kernel so many times as wide."""
         blocks = self.blocks and dataclasses.replace(
-            self.blocks, bandwidths=rescale(self.blocks.bandwidths, ratio)
+            self.blocks, covariances=rescale(self.blocks.covariances, ratio)
         )
         return dataclasses.replace(self, bandwidth=rescale(self.bandwidth, ratio), blocks=blocks)
 

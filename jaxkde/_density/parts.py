@@ -20,7 +20,8 @@ from jaxkde._survey.columns import on_atoms
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks:
     part: Numeric  # (B,): whose kernels each block holds.
-    bandwidths: Numeric  # (B, d, d)
+    covariances: Numeric  # (B, d, d): of its kernels,
+    unit: Numeric  # with each column in this unit, which keeps them in range.
     row: Numeric  # (B, m): the row that each kernel is for, or −1.
     centres: Numeric  # (B, m, d)
     log_weights: Numeric  # (B, m): of each kernel's share of the mass, and −inf for none.
@@ -34,11 +35,25 @@ class Blocks:
         """(B,). A block of NaN counts, so that it spoils the result."""
         return (self.log_weights != -np.inf).any(-1)
 
+    def bandwidths(self, xp: Any = jnp) -> Numeric:
+        """(B, d, d) covariances; or for one column, (B,) deviations."""
+        if len(self.unit) == 1:
+            return xp.sqrt(self.covariances[:, 0, 0]) * self.unit
+        return self.covariances * self.unit[None, :, None] * self.unit[None, None]
+
     def take(self, columns: list[int]) -> "Blocks":
         kept = np.array(columns)
-        H, x, widening = map(on_host, (self.bandwidths, self.centres, self.widening))
+        H, x, widening = map(on_host, (self.covariances, self.centres, self.widening))
         H, x, widening = map(to_device, (H[:, kept][:, :, kept], x[..., kept], widening[:, kept]))
-        return Blocks(self.part, H, self.row, x, self.log_weights, widening)
+        return Blocks(
+            self.part,
+            H,
+            to_device(on_host(self.unit)[kept]),
+            self.row,
+            x,
+            self.log_weights,
+            widening,
+        )
 
 
 @pytree

@@ -136,7 +136,7 @@ def _sum_at(y: Array, labels: Labels, model: Model, cleaned: Cleaned, *, log: bo
 
 def _log_widest(y: Array, blocks: Blocks) -> Array:
     """The last block's first kernel, if it is a wide part's. The density is nowhere less."""
-    factor, centre = to_factor(blocks.bandwidths[-1], len(y)), blocks.centres[-1, 0, :, None]
+    factor, centre = to_factor(blocks.bandwidths()[-1], len(y)), blocks.centres[-1, 0, :, None]
     height = jnp.where(blocks.row[-1, 0] < 0, blocks.log_weights[-1, 0], -jnp.inf)
     return height + log_peak(factor) - (whiten(factor, y - centre) ** 2).sum(0) / 2
 

@@ -22,7 +22,7 @@ from jaxkde._inputs.labels import check_columns, column_position, last_axis_labe
 from jaxkde._inputs.padding import trim
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, as_matrix, covariance, log_det, whiten
-from jaxkde._numerics.linalg import dot, log, triangular_root
+from jaxkde._numerics.linalg import divide, dot, log, triangular_root
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, poison
 
@@ -101,9 +101,10 @@ def _condition(
         each += log_shares[:, None]
         top = jax.lax.stop_gradient(each.max())
         each -= top + jnp.log(jnp.exp(each - top).sum())
-        roots = jnp.where(blocks.used[:, None, None], roots, np.eye(len(kept), dtype=x.dtype)[None])
-        widening, H = blocks.widening[:, np.array(kept)], jax.vmap(covariance)(roots)
-        blocks = Blocks(blocks.part, H, blocks.row, centres, each, widening)
+        unit, widening = blocks.unit[np.array(kept)], blocks.widening[:, np.array(kept)]
+        H = jax.vmap(covariance)(divide(roots, unit[None, :, None]))
+        H = jnp.where(blocks.used[:, None, None], H, np.eye(len(kept), dtype=x.dtype)[None])
+        blocks = Blocks(blocks.part, H, unit, blocks.row, centres, each, widening)
         rows, logs = _by_row(blocks, rows)
     logs -= jax.lax.stop_gradient(logs.max())
     weights = jnp.where(logs == -jnp.inf, 0, jnp.maximum(jnp.exp(logs), jnp.finfo(x.dtype).tiny))

@@ -44,8 +44,11 @@ def to_factor(bandwidth: Array, d: int) -> Array:
     return jnp.broadcast_to(bandwidth, (d,))
 
 
-def as_covariance(xp: Any, bandwidth: Numeric, d: int) -> Numeric:
-    return bandwidth if bandwidth.ndim == 2 else xp.diag(xp.broadcast_to(bandwidth**2, (d,)))
+def in_units(xp: Any, bandwidth: Numeric, unit: Numeric) -> Numeric:
+    """Its covariance, with each column in this unit. A deviation's square may be out of range."""
+    if bandwidth.ndim == 2:
+        return bandwidth / unit[:, None] / unit[None]
+    return xp.diag((bandwidth / unit) ** 2)
 
 
 def factor_from_params(params: Array) -> Array:

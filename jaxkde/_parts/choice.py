@@ -9,10 +9,9 @@ from jax import Array
 
 from jaxkde._density.held_out import log_held_out
 from jaxkde._density.model import Model
-from jaxkde._density.parts import Atoms
 from jaxkde._inputs.sample import Sample
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import as_covariance
+from jaxkde._numerics.factors import in_units
 from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.namespaces import each, factor_and_inverse, is_on_hand, numpy_or_jax
 from jaxkde._numerics.programs import compiled
@@ -81,20 +80,20 @@ def _choose(
 
     number = np.arange(-1, len(settings.widening))  # The first is for one H.
     scores = each(xp, score, Setting(*(a[number] for a in settings)), number >= 0)
-    return _verdict(scores, settings, trial, searched, blank.atoms)
+    return _verdict(scores, settings, trial, searched, blank)
 
 
 @numpy_or_jax
 def _verdict(
-    xp: Any, scores: Numeric, settings: Setting, model: Model, searched: Searched, atoms: Atoms
+    xp: Any, scores: Numeric, settings: Setting, model: Model, searched: Searched, blank: Split
 ) -> tuple[Setting, Numeric]:
-    H = model.bandwidth
+    H = in_units(xp, model.bandwidth, blank.scale.span)
     best, sizes = scores[1:].argmax(), _log_widths(xp, H, searched.bandwidths)
     rippling = searched.shared.pilot.weights @ (sizes > np.log(2)).astype(H.dtype) > _RIPPLING
     pilot_fits = (best == len(scores) - 2) & can_shrink(model).all()
     needed = xp.where(rippling | pilot_fits, -_MOST_LOSS, _LEAST_GAIN)
     needed -= (_FEW_ROWS / searched.sizes.sum()) ** 2
-    worthwhile = (scores[1 + best] > scores[0] + needed) | atoms.is_spike.any()
+    worthwhile = (scores[1 + best] > scores[0] + needed) | blank.atoms.is_spike.any()
     return Setting(*(a[best] for a in settings)), worthwhile
 
 
@@ -106,8 +105,8 @@ def _on_the_table(xp: Any, model: Model, shared: Shared) -> tuple[Any, ...]:
     used = shared.pilot.weights > 0
     whole = 1 / xp.where(used, shared.pilot.weights**2 / parts.full_size, 0).sum()
     thinning = xp.where(shared.is_whole, 1, xp.minimum(1 / (table.w**2 / counts).sum() / whole, 1))
-    H = as_covariance(xp, h, d) / model.kernel.canonical_ratio(d) ** 2
-    H = H * thinning ** (-2 / (d + 4))
+    ratio = thinning ** (-1 / (d + 4)) / model.kernel.canonical_ratio(d)
+    H = (h * ratio ** max(h.ndim, 1)).astype(h.dtype)
     sample = Sample(shared.x.T, table.w, model.sample.bounds, counts, groups=shared.groups)
     # Far rows are where one H loses most.
     reach = xp.minimum(xp.abs(table.z).max(0), len(counts))
@@ -129,7 +128,7 @@ def _likelihood(model: Model, rows: Array, w: Array) -> Array:
 def _as_large_as(xp: Any, split: Split, bandwidth: Numeric) -> Split:
     """With the parts' kernels scaled alike, to the volume of this one as a mean over the rows."""
     own, wide = split.bandwidths[:MOST_PARTS], split.bandwidths[MOST_PARTS:]
-    sizes = _log_widths(xp, as_covariance(xp, bandwidth, own.shape[1]).astype(own.dtype), own)
+    sizes = _log_widths(xp, in_units(xp, bandwidth, split.scale.span).astype(own.dtype), own)
     own = own * xp.exp(-2 * split.pilot.weights @ sizes)
     return dataclasses.replace(split, bandwidths=xp.concatenate([own, wide]))
 

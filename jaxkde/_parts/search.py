@@ -12,6 +12,7 @@ from jaxkde._engines.interface import Rows
 from jaxkde._inputs.groups import LARGEST_SHARE
 from jaxkde._numerics.factors import covariance, deviations
 from jaxkde._numerics.lanes import choose, cond_any
+from jaxkde._numerics.linalg import divide
 from jaxkde._numerics.namespaces import each, is_on_hand
 from jaxkde._numerics.tracing import constant, is_staged
 from jaxkde._parts.sharing import PartSample
@@ -24,7 +25,7 @@ from jaxkde._survey.columns import Columns
 
 
 def search_parts(parts: PartSample, request: Request, plan: Plan) -> tuple[Array, Array]:
-    """Each part's H, for a Gaussian on the rows that stand for it; and their effective size."""
+    """Each part's H in the pilot's units, for a Gaussian on its rows; and their effective size."""
     plan = plan._replace(route=EXACT)
     shared = request.sample.bounds, request.survey.columns, request.floor
 
@@ -37,7 +38,7 @@ def search_parts(parts: PartSample, request: Request, plan: Plan) -> tuple[Array
             return optimise(posed, None, plan).factor, posed.sums.rows.own
 
         found = cond_any(enough, descend, (reference, problem.sums.rows.own))
-        return _finish(*found, plan=plan.basic)
+        return _finish(*found, request.survey.columns.span, plan=plan.basic)
 
     if is_on_hand(constant((parts, shared))) and not is_staged():
         return each(np, search, parts)
@@ -65,8 +66,8 @@ def _pose(
 
 
 @light_stage
-def _finish(factor: Array, own: Array, *, plan: Plan) -> tuple[Array, Array]:
-    return covariance(factor), 1 / own
+def _finish(factor: Array, own: Array, span: Array, *, plan: Plan) -> tuple[Array, Array]:
+    return covariance(divide(factor, span[:, None])), 1 / own
 
 
 def part_floor(columns: Columns, floor: Array | None) -> Array:

@@ -14,7 +14,7 @@ from jaxkde._density.model import Model
 from jaxkde._density.parts import Atoms, Blocks
 from jaxkde._inputs.arrays import inspect
 from jaxkde._inputs.bandwidth import rescale
-from jaxkde._numerics.factors import as_covariance
+from jaxkde._numerics.factors import in_units
 from jaxkde._numerics.namespaces import numpy_or_jax, put
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, constant, is_traced
@@ -41,7 +41,7 @@ class Split:
     sizes: Numeric  # (MOST_PARTS,): the effective number of rows in each.
     means: Numeric  # (MOST_PARTS, d): of the parts, in the pilot's units,
     pull: Numeric  # and the share of the way there that their kernels move.
-    bandwidths: Numeric  # (MOST_PARTS + WIDE_PARTS, d, d)
+    bandwidths: Numeric  # (MOST_PARTS + WIDE_PARTS, d, d), in the pilot's units.
     widening: Numeric  # As for `Blocks`.
     middle: Numeric  # (d,): of the wide parts,
     wide_shares: Numeric  # and the share of each.
@@ -116,10 +116,11 @@ def _place(xp: Any, model: Model, split: Split) -> Blocks:
     part = xp.concatenate([part, MOST_PARTS + np.arange(WIDE_PARTS, dtype=np.int32)])
     row = xp.concatenate([row, np.full(lone.shape, -1, np.int32)])
     middle = xp.broadcast_to(split.middle[None, None], (*lone.shape, d))
-    one = as_covariance(xp, model.bandwidth, d)
+    one = in_units(xp, model.bandwidth, split.scale.span)
     return Blocks(
         part=part,
-        bandwidths=xp.where(split.in_parts, split.bandwidths[part], one[None]).astype(dtype),
+        covariances=xp.where(split.in_parts, split.bandwidths[part], one[None]).astype(dtype),
+        unit=split.scale.span.astype(dtype),
         row=row,
         centres=xp.concatenate([centres, middle]).astype(dtype),
         log_weights=xp.concatenate([xp.where(there, xp.log(weights), -np.inf), wide]).astype(dtype),

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxkde._density.model import Model
 from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import as_covariance
+from jaxkde._numerics.factors import in_units
 from jaxkde._numerics.namespaces import factor_and_inverse, numpy_or_jax
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._parts.sharing import Shared
@@ -32,7 +32,7 @@ _PEAK = 8  # A kernel so many times narrower than the one H is for a true peak, 
 
 class Searched(NamedTuple):
     shared: Shared
-    bandwidths: Numeric  # (K, d, d), for Gaussians on the rows that stood for the parts,
+    bandwidths: Numeric  # (K, d, d), in spans, for Gaussians on the rows that stood for the parts,
     sizes: Numeric  # whose effective sizes were these.
     floor: Numeric  # (d,)
 
@@ -61,35 +61,36 @@ def settle(
     table, pilot, moments, parts = shared.table, shared.pilot, shared.moments, shared.parts
     d, span = model.d, blank.scale.span
     ratio = model.kernel.canonical_ratio(d)
-    floor = xp.diag((ratio * searched.floor) ** 2)[None]
+    floor = xp.diag((ratio * searched.floor / span) ** 2)[None]
     # A bandwidth shrinks at the usual rate, from the rows that were searched to all of them.
     rate = (parts.size / xp.maximum(thinning * parts.full_size, 1)) ** (2 / (d + 4))
     excess = (ratio**2 * searched.bandwidths - floor) * xp.minimum(rate, 1)[:, None, None]
 
     # Where a part cannot shrink, its kernels are only widened, and by less.
     free = can_shrink(model)
-    inverse = factor_and_inverse(xp, moments.covariances)[1] / span[None, None]
+    inverse = factor_and_inverse(xp, moments.covariances)[1]
     added = (((inverse @ excess) * inverse).sum((1, 2)) / d)[:, None]
     kept = xp.where(free[None], 1 / xp.sqrt(1 + setting.shrinking * setting.widening**2 * added), 1)
     widening = xp.where(free[None], setting.widening * kept, xp.sqrt(setting.widening))
     own = floor + _scaled(excess, widening)
     if model.sample.bounds is not None:
-        own = _widened_at_bounds(xp, own, model)
+        own = _widened_at_bounds(xp, own, model, span)
 
     whole = _of_readings(xp, table, blank.atoms.hold(shared.x, xp, spikes_only=True))
-    spread = _scaled(whole.covariances, span[None]) + floor
+    spread = whole.covariances + floor
     coupled = np.eye(d, dtype=bool)
     coupled[structure.entries] = coupled[structure.entries[::-1]] = True
     wide = xp.concatenate(
         [2 * spread * coupled[None], _WIDEST**2 * spread * np.eye(d, dtype=bool)[None]]
     )
-    headroom = (xp.where(table.w[None] > 0, table.z, -np.inf).max(1) - whole.means[0]) * span
+    headroom = xp.where(table.w[None] > 0, table.z, -np.inf).max(1) - whole.means[0]
 
     def filled(new: Numeric, old: Numeric) -> Numeric:
         return xp.concatenate([new, old[len(new) : MOST_PARTS]]).astype(old.dtype)
 
-    own = _capped(xp, own, model, _WIDEST_IN_LOGS**2)
-    wide = _capped(xp, wide, model, headroom / 2)
+    log_span = xp.where(np.isin(np.arange(d), model.curved), span, 1)
+    own = _capped(xp, own, model, span, (_WIDEST_IN_LOGS / log_span) ** 2)
+    wide = _capped(xp, wide, model, span, headroom / 2 / log_span)
     sizes = searched.sizes / parts.size * parts.full_size * (pilot.weights > 0)
     size = (sizes * thinning).sum()
     middle = blank.scale.centre + span * whole.means[0]
@@ -112,10 +113,10 @@ def can_shrink(model: Model) -> np.ndarray:
     return ~np.isin(np.arange(model.d), [*model.sample.bounded, *model.curved])
 
 
-def _widened_at_bounds(xp: Any, bandwidths: Numeric, model: Model) -> Numeric:
+def _widened_at_bounds(xp: Any, bandwidths: Numeric, model: Model, span: Numeric) -> Numeric:
     """The pilot draws an edge with narrow parts. Reflection needs none, so they get the one H."""
     assert model.sample.bounds is not None
-    one = xp.diagonal(as_covariance(xp, model.bandwidth, model.d))[None]
+    one = xp.diagonal(in_units(xp, model.bandwidth, span))[None]
     own = xp.diagonal(bandwidths, axis1=1, axis2=2)
     reflected = np.isin(np.arange(model.d), model.sample.bounds.reflected)[None]
     widened = reflected & (own < one) & (_PEAK**2 * own > one)
@@ -135,15 +136,15 @@ def _scaled(matrices: Numeric, by: Numeric) -> Numeric:
     return matrices * by[:, :, None] * by[:, None]
 
 
-def _capped(xp: Any, bandwidths: Numeric, model: Model, in_logs: Numeric) -> Numeric:
+def _capped(xp: Any, bandwidths: Numeric, model: Model, span: Numeric, in_logs: Numeric) -> Numeric:
     """With variances of at most `in_logs` under a transform; but none is held below the one H's."""
     bounds, h = model.sample.bounds, model.bandwidth
     most = xp.where(np.isin(np.arange(model.d), model.curved), in_logs, np.inf)
     if bounds is not None:  # A wider kernel is flat there, or needs more mirror images.
         reach = 1 if model.kernel == GAUSSIAN else model.kernel.constants(model.d).reach
         width = xp.where(xp.isfinite(bounds.high - bounds.low), bounds.high - bounds.low, 0)
-        most = xp.minimum(most, xp.where(width > 0, (width / reach) ** 2, np.inf))
-    most = xp.maximum(most, xp.diagonal(as_covariance(xp, h, model.d)))[None]
+        most = xp.minimum(most, xp.where(width > 0, (width / span / reach) ** 2, np.inf))
+    most = xp.maximum(most, xp.diagonal(in_units(xp, h, span)))[None]
     variances = xp.diagonal(bandwidths, axis1=1, axis2=2)
     return _scaled(bandwidths, xp.sqrt(xp.minimum(most, variances) / variances))
 

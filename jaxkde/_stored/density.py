@@ -101,11 +101,13 @@ def _from_moved_rows(state: dict[str, Any]) -> dict[str, Any]:
         return state | {"scales": None}
     (*batch, n, d), dtype = centres.shape, centres.dtype
     logs = np.zeros((*batch, n), dtype) if logs is None else logs
-    is_matrix = h.ndim == len(batch) + 2
-    H = h if is_matrix else h.reshape(*batch, -1, 1) ** 2 * np.eye(d, dtype=dtype)
+    H, unit = h, np.ones((*batch, d), dtype)
+    if h.ndim < len(batch) + 2:
+        H, unit = np.tile(np.eye(d, dtype=dtype), (*batch, 1, 1)), unit * h.reshape(*batch, -1)
     blocks = {
         "part": np.zeros((*batch, 1), np.int32),
-        "bandwidths": H[..., None, :, :],
+        "covariances": H[..., None, :, :],
+        "unit": unit,
         "row": np.broadcast_to(np.arange(n, dtype=np.int32), (*batch, 1, n)),
         "centres": centres[..., None, :, :],
         "log_weights": (logs - np.log(np.exp(logs).sum(-1, keepdims=True)))[..., None, :],

@@ -121,8 +121,9 @@ def _tally(xp: Any, column: Numeric, counts: Numeric, w: Numeric) -> _Tally:
     column = xp.where(w > 0, column, np.inf)
     order = xp.argsort(column)
     x, counts, w = column[order], counts[order], w[order]
-    # Arithmetic blurs a value's last digits.
-    blur = 8 * np.finfo(x.dtype).eps * xp.abs(x[:-1])
+    # Arithmetic blurs a reading's last digits, but not those of a far code.
+    usual = _quantile(xp, xp.where(x == 0, np.inf, xp.abs(x)), 4)
+    blur = 8 * np.finfo(x.dtype).eps * xp.minimum(xp.abs(x[:-1]), 16 * usual)
     is_new = xp.concatenate([xp.ones(1, bool), x[1:] > x[:-1] + blur])
     number = xp.cumsum(is_new) - 1
     values, counts, w = (totals(xp, a, number) for a in (xp.where(is_new, x, 0), counts, w))

@@ -47,7 +47,9 @@ def find_parts(xp: Any, data: Data, on_atoms: Numeric) -> Numeric:
     d, w = len(data.z), data.w
     size, parameters = 1 / (w**2 / xp.where(w > 0, data.counts, 1)).sum(), (d + 1) * (d + 2) / 2
     bic = xp.log(size) / 2 * parameters / size
-    price = xp.maximum(bic, _LEAST_GAIN + parameters / size)
+    aic = parameters / size
+    # In dozens of columns BIC asks for several nats a row, more than distant clusters gain.
+    price = xp.maximum(xp.minimum(bic, 1.5 * aic + 1), _LEAST_GAIN + aic)
 
     def grow(state: _Growth) -> _Growth:
         normals, cuts, count, fresh = state[:4]
