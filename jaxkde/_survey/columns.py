@@ -125,6 +125,11 @@ def _tally(xp: Any, column: Numeric, counts: Numeric, w: Numeric) -> _Tally:
     usual = _quantile(xp, xp.where(x == 0, np.inf, xp.abs(x)), 4)
     blur = 8 * np.finfo(x.dtype).eps * xp.minimum(xp.abs(x[:-1]), 16 * usual)
     is_new = xp.concatenate([xp.ones(1, bool), x[1:] > x[:-1] + blur])
+    # float64 may carry float32's blur. Runs of close values are merged if all of them are narrow.
+    low, high = x[(x < np.inf).sum() * np.array([1, 3], np.int32) // 4]
+    blur = np.finfo(np.float32).eps * xp.minimum(high - low, 16 * usual)
+    apart = xp.concatenate([xp.ones(1, bool), x[1:] > x[:-1] + blur])
+    is_new &= apart | (x > running_max(xp, xp.where(apart, x, -np.inf)) + blur).any()
     number = xp.cumsum(is_new) - 1
     values, counts, w = (totals(xp, a, number) for a in (xp.where(is_new, x, 0), counts, w))
     return _Tally(xp.where(w > 0, values, np.inf), counts, w)
@@ -176,7 +181,7 @@ def _rounding(xp: Any, values: Numeric, counts: Numeric) -> tuple[Numeric, Numer
     common = (counts > 0) & (counts >= xp.minimum(typical / 2, runner_up))
     step, alike, number = _usual_gap(xp, values, common)
     cell = choose(_is_on_lattice(xp, values, counts, step), step, _finest_step(xp, values, counts))
-    twice = _is_even(alike, number) & _ripples(xp, values, counts, 5 * alike < 4 * number)
+    twice = _is_even(alike, number) & _ripples(xp, values, counts)
     step = xp.where(twice, _RIPPLE_STEPS * step, step)
     for _ in range(2):  # Heaps may be heaped in turn, as incomes are at 1,000s and at 5,000s.
         heaps = _heaps(xp, counts)
@@ -204,7 +209,7 @@ def _finest_step(xp: Any, values: Numeric, counts: Numeric) -> Numeric:
     return xp.where(_is_even(alike, number), step, 0)
 
 
-def _ripples(xp: Any, values: Numeric, counts: Numeric, uneven: Numeric) -> Numeric:
+def _ripples(xp: Any, values: Numeric, counts: Numeric) -> Numeric:
     """Whether the column was rounded twice, as whole inches are when given in whole centimetres.
 
     The rows for each unit of length then go up and down from value to value, by up to twofold.
@@ -219,6 +224,9 @@ def _ripples(xp: Any, values: Numeric, counts: Numeric, uneven: Numeric) -> Nume
     jumps = 50 * xp.where(five[2] > 4 * xp.minimum(five[1], five[3]), mass, 0).sum() > mass.sum()
     strong = (power > _RIPPLE**2 * mass.sum()) & (power > 4 * well_seen.sum()) & ~jumps
     # Among a few even values it may be the density's own shape.
+    uneven = (
+        10 * xp.where(xp.abs(xp.roll(gaps, -1) / gaps - 1) > _SAME_STEP, mass, 0).sum() > mass.sum()
+    )
     return strong & (uneven | (counts.sum() ** 2 > 1.5 * _FEWEST_OTHERS * (counts**2).sum()))
 
 
