@@ -162,6 +162,15 @@ def test_plug_in_is_near_rs(name):
 
 
 @pytest.mark.slow
+def test_plug_in_suits_parts_that_cross_in_ten_dimensions():
+    arms = [np.diag(np.where(np.arange(10) % 2 == k, 1, 0.3**2)) for k in (0, 1)]
+    truth = jaxkde.theory.NormalMixture([0.5, 0.5], np.zeros((2, 10)), arms)
+    x = truth.sample(jax.random.key(0), 200)
+    H = select_bandwidth(x, criterion="plugin").bandwidth
+    assert truth.mise(200, H) < 1.15 * truth.mise(200, truth.optimal_bandwidth(200))
+
+
+@pytest.mark.slow
 def test_plug_in_suits_the_two_clusters_of_old_faithful():
     """R's spheres the data as a whole, and so is twice as wide along the line between them."""
     parts = [FAITHFUL[(FAITHFUL[:, 0] > 3) == long] for long in (False, True)]

@@ -28,8 +28,8 @@ from jaxkde._survey.subsample import subsample
 
 # The settings that are tried. The last all but gives the pilot itself.
 _SETTINGS = Setting(np.array([1, 1.3, 1.7, 3.5]), np.array([0, 0.5, 1, 1]))
-# In nats a row, what parts must gain on one H, since they put shoulders on a smooth density. But
-# they may lose a little where the pilot all but fits, or where one H draws ripples:
+# In nats a row, what parts must gain on one H for each column, since they put shoulders on a smooth
+# density. But they may lose a little where the pilot all but fits, or where one H draws ripples:
 _LEAST_GAIN, _MOST_LOSS = 0.03, 0.005
 # that is, where this share of the rows want a kernel over twice as wide.
 _RIPPLING = 0.05
@@ -91,7 +91,7 @@ def _verdict(
     best, sizes = scores[1:].argmax(), _log_widths(xp, H, searched.bandwidths)
     rippling = searched.shared.pilot.weights @ (sizes > np.log(2)).astype(H.dtype) > _RIPPLING
     pilot_fits = (best == len(scores) - 2) & can_shrink(model).all()
-    needed = xp.where(rippling | pilot_fits, -_MOST_LOSS, _LEAST_GAIN)
+    needed = xp.where(rippling | pilot_fits, -_MOST_LOSS, _LEAST_GAIN * model.d)
     needed -= (_FEW_ROWS / searched.sizes.sum()) ** 2
     worthwhile = (scores[1 + best] > scores[0] + needed) | blank.atoms.is_spike.any()
     return Setting(*(a[best] for a in settings)), worthwhile

@@ -59,7 +59,7 @@ def _pose(
     zeros, step = jnp.zeros(d, x.dtype), jnp.where(columns.regular, columns.step, 0)
     ties = Ties(zeros, zeros, zeros, zeros[0], zeros[0])
     problem = Problem(
-        rows, EXACT.engine(rows), zeros, root, root, step, limits, ties, jnp.array(True)
+        rows, EXACT.engine(rows), zeros, root, root, root, step, limits, ties, jnp.array(True)
     )
     reference = limits.apply(normal_ratio(problem.n, d) * root, structure)[0]
     return problem, reference, (problem.n > 2 * (d + 2)) & (rows.across > 1 - LARGEST_SHARE**2)

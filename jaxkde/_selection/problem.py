@@ -40,7 +40,8 @@ class Problem(NamedTuple):
     sums: Engine  # Of the rows that the criterion sees.
     centre: Array  # (d,), midway between their quartiles.
     root: Array  # Of their robust covariance, within the structure.
-    anchor: Array  # The same within their parts.
+    anchor: Array  # The same within their parts,
+    pooled: Array  # and that, widened to the size of the parts' pooled covariance.
     step: Array  # (d,): the lattice that each column is rounded to, or 0.
     limits: Limits
     ties: Ties
@@ -119,12 +120,13 @@ def _describe(
     least = least_width(sd)
     root, spread = _within_structure(root, step / 2, floor, plan)
     ok = spread & (1 / given.own >= LEAST_SIZE) & (groups is None or is_balanced(w, groups))
-    anchor = root = root * poison(ok, x.dtype)
+    anchor = pooled = root = root * poison(ok, x.dtype)
 
     if untied is None:
         limits = limits_above(floor, jnp.maximum(least, step / 2), rows)
     else:
         anchor = jnp.where(untied.anchor.is_split, structure.restrict(untied.anchor.root), root)
+        pooled = anchor * jnp.where(untied.anchor.is_split, untied.anchor.unlike, 1)
         # An atom that has to stay would draw its column's bandwidth down to nothing.
         held = jnp.where(hit.any(1) & ~left_out, normal_ratio(1 / rows.own, len(x)) * sd, 0)
         floor = jnp.maximum(jnp.maximum(step / 2, held), 0 if floor is None else floor)
@@ -145,7 +147,8 @@ def _describe(
         importance = measure_importance(rows, root)
         given, rows = (part._replace(importance=importance) for part in (given, rows))
     sums = plan.route.engine(rows)
-    return Problem(given, sums, centre, root, anchor, lattice, limits, stop_gradient(ties), ok)
+    ties = stop_gradient(ties)
+    return Problem(given, sums, centre, root, anchor, pooled, lattice, limits, ties, ok)
 
 
 def _without_atoms(given: Rows, untied: _Untied, on_an_atom: Array) -> tuple[Rows, Array]:

@@ -21,6 +21,7 @@ _SMOOTHING = 0.1  # A share of the anchor.
 
 class Anchor(NamedTuple):
     root: Numeric  # (d, d)
+    unlike: Numeric  # How many times as wide the parts are, pooled. It is at least 1.
     is_split: Numeric  # If not, there is one part but for a few outliers.
 
 
@@ -55,10 +56,27 @@ def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
             return _as_seen(xp, pilot._replace(covariances=smoothed)) / (1 + _SMOOTHING)
 
         anchor = turns(xp, 4, turn, pilot.covariances[mass.argmax()])
-        root = span[:, None] * factor_and_inverse(xp, anchor[None])[0][0]
-        return Anchor(root, (1 - pilot.weights.max()) * data.counts.sum() > len(span) + SPARE_ROWS)
+        root = factor_and_inverse(xp, anchor[None])[0][0]
+        is_split = (1 - pilot.weights.max()) * data.counts.sum() > len(span) + SPARE_ROWS
+        return Anchor(span[:, None] * root, _unlikeness(xp, pilot, anchor), is_split)
 
-    return cond_any(found.parts.any(), pooled, Anchor(identity, xp.zeros((), bool)))
+    whole = Anchor(identity, xp.ones((), span.dtype), xp.zeros((), bool))
+    return cond_any(found.parts.any(), pooled, whole)
+
+
+def _unlikeness(xp: Any, pilot: Normals, anchor: Numeric) -> Numeric:
+    """The anchor averages precisions, so it is narrower than parts that lie across each other."""
+
+    def log_volumes(covariances: Numeric) -> Numeric:
+        roots = factor_and_inverse(xp, covariances)[0]
+        return xp.log(xp.diagonal(roots, axis1=1, axis2=2)).sum(1)
+
+    w, smoothed = pilot.weights, pilot.covariances + _SMOOTHING * anchor[None]
+    own = 2 * xp.log(xp.where(w > 0, w, 1)) - log_volumes(smoothed)  # Its own term of ∫f².
+    shares = normalise(xp, xp.where(w > 0, own, -np.inf))[0]
+    pooled = xp.einsum("k,kab->ab", shares, smoothed) / (1 + _SMOOTHING)
+    wide, narrow = log_volumes(xp.stack([pooled, anchor]))
+    return xp.exp(xp.maximum(wide - narrow, 0) / len(anchor))
 
 
 def _as_seen(xp: Any, normals: Normals) -> Numeric:

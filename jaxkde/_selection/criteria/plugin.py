@@ -34,7 +34,7 @@ def build(problem: Problem, plan: Plan) -> Estimate:
 @heavy_stage
 def _build(problem: Problem, *, plan: Plan) -> Estimate:
     structure, sums, limits = plan.structure, problem.sums, problem.limits
-    d, n, root = structure.d, problem.n, _INFLATION * problem.anchor
+    d, n, root = structure.d, problem.n, _INFLATION * problem.pooled
     if limits.floor is not None:
         root = add_floor(root, limits.floor, structure)
     widest = None if limits.widths is None else _WIDEST_PILOT * limits.widths
