@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     centre: Array  # (d,), midway between their quartiles.
     root: Array  # Of their robust covariance, within the structure.
     anchor: Array  # The same within their parts,
-    pooled: Array  # and that, widened to the size of the parts' pooled covariance.
+    pooled: Array  # and that, widened where the parts lie across each other.
     step: Array  # (d,): the lattice that each column is rounded to, or 0.
     limits: Limits
     ties: Ties

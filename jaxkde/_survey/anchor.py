@@ -21,7 +21,7 @@ _SMOOTHING = 0.1  # A share of the anchor.
 
 class Anchor(NamedTuple):
     root: Numeric  # (d, d)
-    unlike: Numeric  # How many times as wide the parts are, pooled. It is at least 1.
+    unlike: Numeric  # What it loses in width to the parts' unlike shapes. At least 1.
     is_split: Numeric  # If not, there is one part but for a few outliers.
 
 
@@ -65,18 +65,21 @@ def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
 
 
 def _unlikeness(xp: Any, pilot: Normals, anchor: Numeric) -> Numeric:
-    """The anchor averages precisions, so it is narrower than parts that lie across each other."""
+    """The anchor averages precisions, so it is narrower than parts that lie across each other.
 
-    def log_volumes(covariances: Numeric) -> Numeric:
+    By about the determinant of their mean shape, to the power 1/d. A shape has unit volume.
+    """
+
+    def log_widths(covariances: Numeric) -> Numeric:
         roots = factor_and_inverse(xp, covariances)[0]
-        return xp.log(xp.diagonal(roots, axis1=1, axis2=2)).sum(1)
+        return xp.log(xp.diagonal(roots, axis1=1, axis2=2)).mean(1)
 
     w, smoothed = pilot.weights, pilot.covariances + _SMOOTHING * anchor[None]
-    own = 2 * xp.log(xp.where(w > 0, w, 1)) - log_volumes(smoothed)  # Its own term of ∫f².
+    sizes = log_widths(smoothed)
+    own = 2 * xp.log(xp.where(w > 0, w, 1)) - len(anchor) * sizes  # Each part's own term of ∫f².
     shares = normalise(xp, xp.where(w > 0, own, -np.inf))[0]
-    pooled = xp.einsum("k,kab->ab", shares, smoothed) / (1 + _SMOOTHING)
-    wide, narrow = log_volumes(xp.stack([pooled, anchor]))
-    return xp.exp(xp.maximum(wide - narrow, 0) / len(anchor))
+    shape = xp.einsum("k,kab->ab", shares * xp.exp(-2 * sizes), smoothed)
+    return xp.exp(2 * log_widths(shape[None])[0])
 
 
 def _as_seen(xp: Any, normals: Normals) -> Numeric:
