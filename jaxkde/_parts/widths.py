@@ -24,7 +24,8 @@ from jaxkde._survey.mixture import Data, Normals, maximise
 # The wide parts: twice the data's covariance, and this many deviations along each column.
 _WIDEST = 5
 # They weigh as so many rows, of at least the number below. More would show in the moments.
-_WIDE_ROWS, _FEW_ROWS = np.array([0.5, 0.03]), 100
+# It is a tuple because JAX remembers an array's first conversion, even when x64 is switched.
+_WIDE_ROWS, _FEW_ROWS = (0.5, 0.03), 100
 # A kernel of deviation σ on a log scale multiplies its row's square by exp(2σ²).
 _WIDEST_IN_LOGS = 0.3
 _PEAK = 8  # A kernel so many times narrower than the one H is for a true peak, or an atom.
@@ -104,7 +105,7 @@ def settle(
         bandwidths=xp.concatenate([filled(own, blank.bandwidths), wide.astype(span.dtype)]),
         widening=xp.concatenate([filled(widening, blank.widening), blank.widening[MOST_PARTS:]]),
         middle=_within(xp, middle, model).astype(span.dtype),
-        wide_shares=(_WIDE_ROWS / xp.maximum(size, _FEW_ROWS)).astype(span.dtype),
+        wide_shares=(np.array(_WIDE_ROWS) / xp.maximum(size, _FEW_ROWS)).astype(span.dtype),
     )
 
 

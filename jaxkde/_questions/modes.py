@@ -23,7 +23,7 @@ _MOST_STARTS, _MOST_STEPS = 4096, 500
 # longest step, which must not cross a valley; one that ends a climb; and a gap that joins two.
 _CELL, _LONGEST, _SHORTEST, _JOINED = 0.25, 0.25, 1e-4, 1 / 32
 # Where a valley is looked for, as shares of the way to a higher peak.
-_ALONG = np.array([0.01, 0.03, 0.07, 0.15, 0.3, 0.5, 0.7, 0.85])
+_ALONG = (0.01, 0.03, 0.07, 0.15, 0.3, 0.5, 0.7, 0.85)
 _FREE_PAIRS = 2**22
 
 
@@ -144,7 +144,7 @@ def _stand_apart(land: _Landscape, u: np.ndarray, logs: np.ndarray) -> np.ndarra
     for k in range(1, len(u)):
         gaps = land.shorter_way(u[:k] - u[k])
         ways[k] = gaps[(gaps**2).sum(1).argmin()]
-    path = u[:, None] + _ALONG[None, :, None] * ways[:, None]
+    path = u[:, None] + np.array(_ALONG)[None, :, None] * ways[:, None]
     lowest = land.at(path.reshape(-1, u.shape[1]))[0].reshape(len(u), -1).min(1)
     noise = 32 * float(np.finfo(land.model.bandwidth.dtype).eps) * (1 + np.abs(logs))
     return (lowest < logs - noise) | (np.arange(len(u)) == 0)
