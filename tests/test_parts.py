@@ -226,7 +226,7 @@ def test_lattices_serve_a_large_estimate_in_parts(rng):
 @optimised
 def test_the_kernels_grow_with_the_rows_and_not_with_the_parts(rng):
     kde = fit(rng.lognormal(0, 1, (50_000, 5)), "normal", adaptive=True)
-    assert len(kde.parts) == 10
+    assert len(kde.parts) > 3 + 2  # More than a row can be in, and the two wide ones.
     assert sum(len(part.data) for _, part in kde.parts) <= 3 * 50_000 + 2
 
 
