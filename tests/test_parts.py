@@ -320,9 +320,12 @@ def test_heaped_prices_are_not_behind_scipy(rng):
 
 @slow
 def test_copies_and_atoms(rng):
-    rows, fresh = rng.lognormal(0, 1.5, (2, 100, 2))
-    copied = fit(np.repeat(rows, 5, 0))
-    assert_allclose(copied.logpdf(fresh).mean(), fit(rows).logpdf(fresh).mean(), atol=0.05)
+    gaps = [
+        fit(np.repeat(rows, 5, 0)).logpdf(fresh).mean() - fit(rows).logpdf(fresh).mean()
+        for rows, fresh in rng.lognormal(0, 1.5, (8, 2, 100, 2))
+    ]
+    # Two degrees of shrinking may all but tie, and then the least change picks the other.
+    assert (np.abs(gaps) > 1e-3).sum() <= 1
     assert not is_adaptive(fit(metropolis(2 * rng.normal(size=(2000, 2)), rng)))
     assert np.isfinite(fit([1.0], 1.0, adaptive=True).logpdf(2))
     assert np.isfinite(fit(np.ones((5, 2)), 1.0, adaptive=True).logpdf([1, 2]))
