@@ -49,10 +49,11 @@ def metropolis(steps, rng):
     return chain
 
 
-def anchor_of(data, weights=None):
-    """The covariance that shapes the default's bandwidth and the plug-in's pilots."""
+def anchor_of(data, weights=None, *, pooled=False):
+    """The covariance that shapes the default's bandwidth; or, `pooled`, the plug-in's pilots."""
     request, plan = prepare(*read_sample(data, weights), GAUSSIAN, Options(), parts=True)
-    root = np.asarray(pose(request, plan, untie=True).anchor, float)
+    problem = pose(request, plan, untie=True)
+    root = np.asarray(problem.pooled if pooled else problem.anchor, float)
     return root @ root.T
 
 

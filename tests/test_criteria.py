@@ -29,7 +29,7 @@ def towards(target):
 @pytest.mark.parametrize("criterion", ["likelihood", pytest.param("scv", marks=pytest.mark.slow)])
 def test_finds_the_oracles_minimum(criterion, rng, x64):
     data, w = rng.normal(size=(80, 2)) + 3 * rng.integers(2, size=(80, 1)), 0.5 + rng.random(80)
-    pilot = oracle.plug_in(data, anchor_of(data, w), w)[1] / 2
+    pilot = oracle.plug_in(data, anchor_of(data, w, pooled=True), w)[1] / 2
 
     def naive(H):
         if criterion == "scv":

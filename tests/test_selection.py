@@ -149,7 +149,8 @@ def test_plug_in_matches_oracle(d, rng, x64):
     data, w = rng.normal(size=(120, d)) + 3 * rng.integers(2, size=(120, 1)), 0.5 + rng.random(120)
     result = select_bandwidth(data, weights=w, criterion="plugin")
     assert result.converged
-    assert_same_bandwidth(result.bandwidth, oracle.plug_in(data, anchor_of(data, w), w)[0], 1e-6)
+    expected = oracle.plug_in(data, anchor_of(data, w, pooled=True), w)[0]
+    assert_same_bandwidth(result.bandwidth, expected, 1e-6)
 
 
 @pytest.mark.slow

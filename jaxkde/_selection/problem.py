@@ -41,7 +41,7 @@ class Problem(NamedTuple):
     centre: Array  # (d,), midway between their quartiles.
     root: Array  # Of their robust covariance, within the structure.
     anchor: Array  # The same within their parts,
-    pooled: Array  # and that, widened where the parts lie across each other.
+    pooled: Array  # and that, widened to the parts' own size.
     step: Array  # (d,): the lattice that each column is rounded to, or 0.
     limits: Limits
     ties: Ties
@@ -126,7 +126,7 @@ def _describe(
         limits = limits_above(floor, jnp.maximum(least, step / 2), rows)
     else:
         anchor = jnp.where(untied.anchor.is_split, structure.restrict(untied.anchor.root), root)
-        pooled = anchor * jnp.where(untied.anchor.is_split, untied.anchor.unlike, 1)
+        pooled = anchor * jnp.where(untied.anchor.is_split, untied.anchor.shortfall, 1)
         # An atom that has to stay would draw its column's bandwidth down to nothing.
         held = jnp.where(hit.any(1) & ~left_out, normal_ratio(1 / rows.own, len(x)) * sd, 0)
         floor = jnp.maximum(jnp.maximum(step / 2, held), 0 if floor is None else floor)

@@ -21,7 +21,7 @@ _SMOOTHING = 0.1  # A share of the anchor.
 
 class Anchor(NamedTuple):
     root: Numeric  # (d, d)
-    unlike: Numeric  # What it loses in width to the parts' unlike shapes. At least 1.
+    shortfall: Numeric  # How many times as wide the parts are.
     is_split: Numeric  # If not, there is one part but for a few outliers.
 
 
@@ -58,16 +58,20 @@ def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
         anchor = turns(xp, 4, turn, pilot.covariances[mass.argmax()])
         root = factor_and_inverse(xp, anchor[None])[0][0]
         is_split = (1 - pilot.weights.max()) * data.counts.sum() > len(span) + SPARE_ROWS
-        return Anchor(span[:, None] * root, _unlikeness(xp, pilot, anchor), is_split)
+        return Anchor(
+            span[:, None] * root, _shortfall(xp, pilot, anchor, data.counts.sum()), is_split
+        )
 
     whole = Anchor(identity, xp.ones((), span.dtype), xp.zeros((), bool))
     return cond_any(found.parts.any(), pooled, whole)
 
 
-def _unlikeness(xp: Any, pilot: Normals, anchor: Numeric) -> Numeric:
+def _shortfall(xp: Any, pilot: Normals, anchor: Numeric, n: Numeric) -> Numeric:
     """The anchor averages precisions, so it is narrower than parts that lie across each other.
 
     By about the determinant of their mean shape, to the power 1/d. A shape has unit volume.
+    And a precision from m rows is too large by about (d + 2)/m, taken twice here because the pilot
+    also picks those rows.
     """
 
     def log_widths(covariances: Numeric) -> Numeric:
@@ -79,7 +83,8 @@ def _unlikeness(xp: Any, pilot: Normals, anchor: Numeric) -> Numeric:
     own = 2 * xp.log(xp.where(w > 0, w, 1)) - len(anchor) * sizes  # Each part's own term of ∫f².
     shares = normalise(xp, xp.where(w > 0, own, -np.inf))[0]
     shape = xp.einsum("k,kab->ab", shares * xp.exp(-2 * sizes), smoothed)
-    return xp.exp(2 * log_widths(shape[None])[0])
+    bias = shares @ ((len(anchor) + 2) / xp.maximum(n * w, len(anchor) + 2))
+    return xp.exp(2 * log_widths(shape[None])[0]) * (1 + bias)
 
 
 def _as_seen(xp: Any, normals: Normals) -> Numeric:
