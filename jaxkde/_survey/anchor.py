@@ -16,7 +16,8 @@ from jaxkde._survey.columns import on_atoms
 from jaxkde._survey.mixture import SPARE_ROWS, Normals, log_terms, normalise
 from jaxkde._survey.survey import Survey, observations, pilot_from, table_of
 
-_SMOOTHING = 0.1  # A share of the anchor.
+# A share of the anchor. It grows with few rows for each column, where the parts' shapes are noisy.
+_SMOOTHING, _ENOUGH_ROWS = 0.1, 90
 
 
 class Anchor(NamedTuple):
@@ -50,17 +51,17 @@ def find_anchor(xp: Any, sample: Sample, found: Survey) -> Anchor:
         mass = normalise(xp, log_terms(xp, data.z, pilot))[0] @ (data.w * off_atoms)
         mass = mass + np.finfo(mass.dtype).eps * pilot.weights
         pilot = pilot._replace(weights=mass / mass.sum())
+        n = data.counts.sum()
+        smoothing = xp.clip(_SMOOTHING * _ENOUGH_ROWS * len(span) / n, _SMOOTHING, 1)
 
         def turn(anchor: Numeric) -> Numeric:
-            smoothed = pilot.covariances + _SMOOTHING * anchor[None]
-            return _as_seen(xp, pilot._replace(covariances=smoothed)) / (1 + _SMOOTHING)
+            smoothed = pilot.covariances + smoothing * anchor[None]
+            return _as_seen(xp, pilot._replace(covariances=smoothed)) / (1 + smoothing)
 
         anchor = turns(xp, 4, turn, pilot.covariances[mass.argmax()])
         root = factor_and_inverse(xp, anchor[None])[0][0]
-        is_split = (1 - pilot.weights.max()) * data.counts.sum() > len(span) + SPARE_ROWS
-        return Anchor(
-            span[:, None] * root, _shortfall(xp, pilot, anchor, data.counts.sum()), is_split
-        )
+        is_split = (1 - pilot.weights.max()) * n > len(span) + SPARE_ROWS
+        return Anchor(span[:, None] * root, _shortfall(xp, pilot, anchor, n), is_split)
 
     whole = Anchor(identity, xp.ones((), span.dtype), xp.zeros((), bool))
     return cond_any(found.parts.any(), pooled, whole)
