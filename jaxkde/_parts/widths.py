@@ -28,7 +28,7 @@ _WIDEST = 5
 _WIDE_ROWS, _FEW_ROWS = (0.5, 0.03), 100
 # A kernel of deviation σ on a log scale multiplies its row's square by exp(2σ²).
 _WIDEST_IN_LOGS = 0.3
-_PEAK = 8  # A kernel so many times narrower than the one H is for a true peak, or an atom.
+_PEAK = 8  # A part so many times narrower than the one H is a true peak, or an atom.
 
 
 class Searched(NamedTuple):
@@ -75,7 +75,7 @@ def settle(
     widening = xp.where(free[None], setting.widening * kept, xp.sqrt(setting.widening))
     own = floor + _scaled(excess, widening)
     if model.sample.bounds is not None:
-        own = _widened_at_bounds(xp, own, model, span)
+        own = _widened_at_bounds(xp, own, moments.covariances, model, span)
 
     whole = _of_readings(xp, table, blank.atoms.hold(shared.x, xp, spikes_only=True))
     spread = whole.covariances + floor
@@ -114,13 +114,15 @@ def can_shrink(model: Model) -> np.ndarray:
     return ~np.isin(np.arange(model.d), [*model.sample.bounded, *model.curved])
 
 
-def _widened_at_bounds(xp: Any, bandwidths: Numeric, model: Model, span: Numeric) -> Numeric:
+def _widened_at_bounds(
+    xp: Any, bandwidths: Numeric, covariances: Numeric, model: Model, span: Numeric
+) -> Numeric:
     """The pilot draws an edge with narrow parts. Reflection needs none, so they get the one H."""
     assert model.sample.bounds is not None
     one = xp.diagonal(in_units(xp, model.bandwidth, span))[None]
-    own = xp.diagonal(bandwidths, axis1=1, axis2=2)
+    own, spread = (xp.diagonal(a, axis1=1, axis2=2) for a in (bandwidths, covariances))
     reflected = np.isin(np.arange(model.d), model.sample.bounds.reflected)[None]
-    widened = reflected & (own < one) & (_PEAK**2 * own > one)
+    widened = reflected & (own < one) & (_PEAK**2 * spread > one)
     return _scaled(bandwidths, xp.where(widened, xp.sqrt(one / own), 1))
 
 
