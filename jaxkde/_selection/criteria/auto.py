@@ -31,7 +31,7 @@ from jaxkde._selection.structure import Structure
 # close pairs: at b = 5 it lost 20 nats a point in 20 dimensions. Twice as much changes little.
 _STIFFNESS, _STIFFNESS_PER_PARAMETER = 5.0, 0.2
 # Beyond this many rows, b falls as the variance of LSCV's minimum does, which is as n^(−d/(d+4)).
-_MANY_ROWS = 10_000
+_MANY_ROWS = 2000
 # P is this many times d·s², for a kernel eˢ times as wide as the oversmoothed one. It is several
 # times the loss's own curvature, and no more, so that one learning rate still suits any data.
 _CEILING_STIFFNESS = 6.0
