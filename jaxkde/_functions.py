@@ -2,12 +2,12 @@
 
 from jax import Array
 
-from jaxkde._density.pdf import leave_one_out
+from jaxkde._density.evaluate import check_method
+from jaxkde._density.leave_one_out import leave_one_out
 from jaxkde._fit import fit
 from jaxkde._inputs.arrays import ArrayLike
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike
-from jaxkde._inputs.padding import trim
 from jaxkde._inputs.sample import check_two_rows
 from jaxkde._kernels import Kernel
 
@@ -23,7 +23,7 @@ def pdf(
     bounds: BoxLike = None,
     periodic: BoxLike = None,
     transform: TransformLike = None,
-    method: str = "exact",
+    method: str = "auto",
 ) -> Array:
     """The kernel density estimate f̂(x) = Σ wᵢ K_H(x − xᵢ), with the weights normalised.
 
@@ -44,8 +44,9 @@ def pdf(
             wrapped around it, and so are any rows and points beyond it.
         transform: "log", or "logit" between the column's bounds; or a dict of them by column. The
             kernels and the bandwidth are on that scale, and the density is in your units.
-        method: "exact", or "fft" for d ≤ 3. That takes time linear in the rows and the points, and
-            its error is small beside the peak of the density, not beside each value.
+        method: "auto" takes a lattice where that is faster, for d ≤ 3, and is within a relative 1e-4
+            of "exact" at every point, or 1e-9 in float64. "fft", for d ≤ 3, takes linear time with
+            any kernel, and its error is small beside the peak of the density, not beside each value.
 
     >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
     0.242
@@ -66,15 +67,16 @@ def logpdf(
     bounds: BoxLike = None,
     periodic: BoxLike = None,
     transform: TransformLike = None,
+    method: str = "auto",
 ) -> Array:
-    """log f̂(x), finite far into the tails. Arguments are as for `pdf`, and the sum is exact.
+    """log f̂(x), finite far into the tails. Arguments are as for `pdf`, but "fft" is "auto".
 
     >>> round(logpdf(100.0, [0.0, 1.0], 1.0).item(), 2)
     -4902.11
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
     return fit(data, bandwidth, weights=weights, scales=scales, kernel=kernel, **columns).logpdf(
-        points
+        points, method=method
     )
 
 
@@ -89,6 +91,7 @@ def cdf(
     bounds: BoxLike = None,
     periodic: BoxLike = None,
     transform: TransformLike = None,
+    method: str = "auto",
 ) -> Array:
     """The integral of f̂ up to each point, for one column. Arguments are as for `pdf`.
 
@@ -97,7 +100,7 @@ def cdf(
     """
     columns = {"bounds": bounds, "periodic": periodic, "transform": transform}
     return fit(data, bandwidth, weights=weights, scales=scales, kernel=kernel, **columns).cdf(
-        points
+        points, method=method
     )
 
 
@@ -112,6 +115,7 @@ def loo_logpdf(
     periodic: BoxLike = None,
     transform: TransformLike = None,
     groups: ArrayLike | None = None,
+    method: str = "auto",
 ) -> Array:
     """Each row's log density without that row: log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ).
 
@@ -126,5 +130,5 @@ def loo_logpdf(
         data, bandwidth, weights=weights, scales=scales, kernel=kernel, groups=groups, **columns
     )._model
     check_two_rows(model.sample, "loo_logpdf")
-    n = len(model.sample.rows)
-    return trim(leave_one_out(model.padded(2 * n)), (n,))
+    check_method(method, model)
+    return leave_one_out(model, method)

@@ -1,7 +1,6 @@
 """The fitted density."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,20 +10,19 @@ from jax import Array
 
 from jaxkde._band import Band
 from jaxkde._density import slices
+from jaxkde._density.auto import Question
 from jaxkde._density.band import confidence_band
-from jaxkde._density.cdf import probability, quantile
+from jaxkde._density.cdf import CDF, SF, quantile
 from jaxkde._density.draw import draw
-from jaxkde._density.evaluate import evaluate, quick_density
+from jaxkde._density.evaluate import ask, check_method, density_by_fft, evaluate
 from jaxkde._density.grid import Grid
 from jaxkde._density.kernels import parts_of
 from jaxkde._density.levels import hdr_levels, padded_copies
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import density, score
+from jaxkde._density.pdf import DENSITY, LOG_DENSITY, SCORE
 from jaxkde._density.tabulate import make_grid
-from jaxkde._engines.choice import check_fft
 from jaxkde._inputs.arrays import (
     ArrayLike,
-    check_choice,
     on_host,
     read_alpha,
     read_probabilities,
@@ -136,27 +134,26 @@ class KDE:
             return ((1.0, self),)
         return tuple((share, KDE(None, part, self._frame)) for share, part in parts_of(self._model))
 
-    def pdf(self, points: ArrayLike, *, method: str = "exact") -> Array:
+    def pdf(self, points: ArrayLike, *, method: str = "auto") -> Array:
         """The density at `points`. See `jaxkde.pdf`."""
-        check_choice("method", method, ("exact", "fft"))
         y = read_points(points, self._frame)
-        if method == "fft":
-            check_fft(self._held.d)
-            return self._ask(lambda model: quick_density(y, model))
-        return self._at(functools.partial(density, log=False), y)
+        if method != "fft":
+            return self._answer(DENSITY, y, method)
+        check_method(method, self._held)
+        return self._ask(lambda model: density_by_fft(y, model))
 
-    def logpdf(self, points: ArrayLike) -> Array:
+    def logpdf(self, points: ArrayLike, *, method: str = "auto") -> Array:
         """The log density at `points`. See `jaxkde.logpdf`."""
-        return self._at(functools.partial(density, log=True), read_points(points, self._frame))
+        return self._answer(LOG_DENSITY, read_points(points, self._frame), method)
 
-    def score(self, points: ArrayLike) -> Array:
+    def score(self, points: ArrayLike, *, method: str = "auto") -> Array:
         """The gradient of `logpdf` at `points`, in their shape. It is 0 outside the support.
 
         >>> import jaxkde
         >>> jaxkde.fit([0.0], 2.0).score(1.0).item()
         -0.25
         """
-        slope = self._at(score, read_points(points, self._frame), 4)
+        slope = self._answer(SCORE, read_points(points, self._frame), method, 4)
         return slope if self._frame.event_shape else to_device(on_host(slope)[..., 0])
 
     def probability(self, low: ArrayLike, high: ArrayLike) -> Array:
@@ -210,17 +207,15 @@ class KDE:
             raise ValueError("prob must be one number; hdr_levels takes several.")
         return Region(self.hdr_levels(prob, log=True), self._model, self._frame)
 
-    def cdf(self, points: ArrayLike) -> Array:
+    def cdf(self, points: ArrayLike, *, method: str = "auto") -> Array:
         """P(X ≤ x) for each of `points`, for one column. A period counts from its low end."""
         self._check_one_column("cdf")
-        below = functools.partial(probability, upper=False)
-        return self._at(below, read_points(points, self._frame, wrap=False), _CDF_COST)
+        return self._answer(CDF, read_points(points, self._frame, wrap=False), method, _CDF_COST)
 
-    def sf(self, points: ArrayLike) -> Array:
+    def sf(self, points: ArrayLike, *, method: str = "auto") -> Array:
         """P(X > x), which keeps its digits in the upper tail where 1 − cdf would not."""
         self._check_one_column("sf")
-        above = functools.partial(probability, upper=True)
-        return self._at(above, read_points(points, self._frame, wrap=False), _CDF_COST)
+        return self._answer(SF, read_points(points, self._frame, wrap=False), method, _CDF_COST)
 
     def quantile(self, p: ArrayLike) -> Array:
         """The inverse of `cdf`, for p of any shape. At 0 and 1, the ends of the support.
@@ -393,6 +388,10 @@ class KDE:
         shared: Any = None,
     ) -> Any:
         return self._ask(lambda model: evaluate(function, points, model, cost, shared))
+
+    def _answer(self, question: Question, points: Numeric, method: str, cost: float = 1) -> Array:
+        check_method(method, self._held)
+        return self._ask(lambda model: ask(question, points, model, method, cost))
 
     def _moments(self, name: str) -> tuple[Array, Array]:
         model = self._single()

@@ -20,10 +20,12 @@ from jaxkde._columns.periodic import Periodic
 from jaxkde._columns.real import Real
 from jaxkde._columns.reflected import Reflected
 from jaxkde._numerics.factors import FAR, whiten
-from jaxkde._numerics.lanes import MOST_TURNS, up_to
 from jaxkde._numerics.linalg import diagonal, dot
+from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric
+
+MOST_IMAGES = 2**14
 
 
 @pytree
@@ -167,7 +169,7 @@ def image_counts(bounds: Bounds, reach: Array) -> tuple[Array, Array]:
 
 
 def too_many(counts: tuple[Array, Array]) -> Array:
-    return jnp.prod(counts[0] + counts[1] + 1) > MOST_TURNS
+    return jnp.prod(counts[0] + counts[1] + 1) > MOST_IMAGES
 
 
 def over_images(

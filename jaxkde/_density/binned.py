@@ -22,7 +22,8 @@ from jaxkde._density.tabulate import task_for
 from jaxkde._lattice import nodes
 from jaxkde._numerics.factors import whiten
 from jaxkde._numerics.hashing import scramble
-from jaxkde._numerics.lanes import MOST_TURNS, cond_any, repeat, up_to
+from jaxkde._numerics.lanes import cond_any, repeat
+from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.rows import extent
 from jaxkde._numerics.tracing import nan_where_missing, poison
@@ -143,7 +144,7 @@ def _place(
 @compiled()
 def _exactly(points: Array, model: Model, progress: _Progress) -> Array:
     m, (values, pending) = len(points), progress[:2]
-    size = max(_BLOCK, -(-m // MOST_TURNS))
+    size = _BLOCK
     (order,) = jnp.nonzero(pending, size=m + -m % size, fill_value=m)
 
     def block(number: Array) -> Array:

@@ -1,5 +1,6 @@
 """The smoothed distribution function of one column, and its inverse."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,10 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import Image, image_counts, over_images
+from jaxkde._density import gridded
+from jaxkde._density.auto import Question, answer, is_unsure, lattice_pays
 from jaxkde._density.mix import each_block, mix
-from jaxkde._density.model import Model
+from jaxkde._density.model import FEW_PAIRS, Model
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import FAR, deviations
 from jaxkde._numerics.linalg import divide
@@ -21,24 +24,43 @@ from jaxkde._pairs import tiles
 from jaxkde._pairs.cross import weighted_sum
 from jaxkde._pairs.points import Points
 
+# Given points (m,), which are `upper`, and a model: the mass off atoms, and whether it is unsure.
+_Mass = Callable[[Array, Array, Model], tuple[Array, Array | bool]]
+# On a lattice, a quantile is narrowed by up to so many bits at a time, since points are cheap there.
+_MOST_BITS = 8
+_TAIL_COST = 16  # In pairs: a kernel's tail, at each of the trials that a bisection would add.
 
-@compiled("upper", per_row=True)
-def probability(points: Array, model: Model, *, upper: bool) -> Array:
-    """P(X ≤ x), or P(X > x) if `upper`, at points of shape (..., 1)."""
+
+def _probability(points: Array, model: Model, upper: bool, mass: _Mass) -> tuple[Array, Array]:
+    """P(X ≤ x), or P(X > x) if `upper`, at points of shape (..., 1); and whether it is unsure."""
     cleaned = model.cleaned(points)
-    if points.size == 0:
-        return jnp.zeros(points.shape[:-1], cleaned.x.dtype)
     y = points.reshape(1, -1) * poison(cleaned.ok, cleaned.x.dtype)
     low, high = _support(model)
     below, above = y[0] <= low, y[0] >= high
-    inner = jnp.where(
-        below | above | (jnp.isnan(y[0]) & cleaned.ok), common_offset(cleaned.x, cleaned.w)[0], y[0]
-    )
-    value, whole = _mass(inner, jnp.full(len(inner), upper), model), _atom_masses(model)
+    known = below | above | (jnp.isnan(y[0]) & cleaned.ok)
+    inner = jnp.where(known, common_offset(cleaned.x, cleaned.w)[0], y[0])
+    (value, unsure), whole = mass(inner, jnp.full(len(inner), upper), model), _atom_masses(model)
     value = jnp.where(below | above, (below if upper else above) * (1 - whole.sum()), value)
     value += _on_atoms(y[0], jnp.full(len(inner), upper), whole, model)
     value = jnp.where(value > 1, 1, value)
-    return (value + nan_where_missing(y)).reshape(points.shape[:-1])
+    return (value + nan_where_missing(y)).reshape(points.shape[:-1]), unsure & ~known
+
+
+def _question(*, upper: bool) -> Question:
+    def exact(points: Array, model: Model) -> Array:
+        if points.size == 0:
+            return jnp.zeros(points.shape[:-1], jnp.result_type(points, model.bandwidth))
+        return _probability(points, model, upper, lambda *args: (_mass(*args), False))[0]
+
+    def mass(y: Array, _: Array, model: Model) -> tuple[Array, Array]:
+        value, error = _gridded_mass(y, model, upper=upper)
+        return value, is_unsure(value, error)
+
+    on_lattice = functools.partial(_probability, upper=upper, mass=mass)
+    return Question(compiled(per_row=True)(exact), on_lattice)
+
+
+CDF, SF = _question(upper=False), _question(upper=True)
 
 
 @compiled()
@@ -56,13 +78,19 @@ def quantile(p: Array, model: Model) -> Array:
     upper = inner > 0.5  # 1 − p is exact there, and the upper tail keeps its digits.
     whole = _atom_masses(model)
 
-    def excess(x: Array, model: Model = model, inner: Array = inner, whole: Array = whole) -> Array:
-        mass = _mass(x, upper, model) + _on_atoms(x, upper, whole, model)
-        return jnp.where(upper, (1 - inner) - mass, mass - inner)
+    tail = jnp.where(upper, 1 - inner, inner)
+    bits = _bits(model, len(tail))
+
+    def excess(x: Array, model: Model = model, tail: Array = tail, whole: Array = whole) -> Array:
+        """For x of shape (..., len(tail))."""
+        y, sides, tails = (jnp.broadcast_to(a, x.shape).ravel() for a in (x, upper, tail))
+        trials = jnp.stack([y, jnp.where(sides, 1, 0), stop_gradient(tails)], 1)
+        over = answer(_TRIAL, trials, model) + _on_atoms(y, sides, whole, model) - tails
+        return jnp.where(sides, -over, over).reshape(x.shape)
 
     def solve(_: object, start: Array) -> Array:
-        fixed, (least, most) = stop_gradient(((model, inner, whole), (low, high)))
-        root = least_float(lambda x: ~(excess(jnp.clip(x, least, most), *fixed) < 0), start)
+        fixed, (least, most) = stop_gradient(((model, tail, whole), (low, high)))
+        root = least_float(lambda x: ~(excess(jnp.clip(x, least, most), *fixed) < 0), start, bits)
         return jnp.clip(root, least, most)
 
     def divide_by_density(linear: Callable[[Array], Array], change: Array) -> Array:
@@ -73,6 +101,36 @@ def quantile(p: Array, model: Model) -> Array:
     x = jnp.where(model.on_atoms(x[None])[0], stop_gradient(x), x)
     x = jnp.where(end, jnp.where(level == 0, low, high), x)
     return (x + nan_where_missing(level[None])).reshape(p.shape)
+
+
+def _bits(model: Model, levels: int) -> int:
+    """As many as leave fewer trial points than rows, if they go on a lattice."""
+    bits = _MOST_BITS
+    while bits > 1 and levels << bits > len(model.sample.rows):
+        bits //= 2
+    worthwhile = _TAIL_COST * levels * len(model.sample.rows) > FEW_PAIRS
+    return bits if worthwhile and lattice_pays(model, levels * (2**bits - 1)) else 1
+
+
+def _gridded_trial(trials: Array, model: Model) -> tuple[Array, Array]:
+    """It need only be sure beside the tail's mass that it is compared with."""
+    y, upper, tail = trials.T
+    below, above = (_gridded_mass(y, model, upper=side) for side in (False, True))
+    value, error = jnp.where(upper[None] > 0, above, below)
+    return value, is_unsure(jnp.maximum(value, tail), error) & ~(value - error > tail)
+
+
+_TRIAL = Question(
+    lambda trials, model: _mass(trials[:, 0], trials[:, 1] > 0, model), _gridded_trial
+)
+
+
+def _gridded_mass(y: Array, model: Model, *, upper: bool) -> Array:
+    cleaned = model.cleaned(y)
+    masses = gridded.masses(y, model, cleaned, upper=upper) * poison(cleaned.ok, y.dtype)
+    if (wide := gridded.wide_parts(model)) is None:
+        return masses
+    return masses.at[0].add(_mass(y, jnp.full(len(y), upper), wide))
 
 
 def _atom_masses(model: Model) -> Array:

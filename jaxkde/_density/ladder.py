@@ -15,7 +15,8 @@ from jaxkde._density.mix import mix
 from jaxkde._density.model import Model
 from jaxkde._inputs.bandwidth import rescale
 from jaxkde._inputs.sample import clean
-from jaxkde._numerics.lanes import cond_any, up_to
+from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, poison
 

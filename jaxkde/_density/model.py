@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxkde._columns.axes import Jacobian
-from jaxkde._columns.bounds import Bounds, image_counts, too_many
+from jaxkde._columns.bounds import MOST_IMAGES, Bounds, image_counts, too_many
 from jaxkde._density.parts import Atoms, Blocks
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import ArrayLike
@@ -24,7 +24,6 @@ from jaxkde._inputs.precision import check_precision
 from jaxkde._inputs.sample import Sample, clean, is_sound
 from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._numerics.factors import deviations, is_valid, sections, to_factor
-from jaxkde._numerics.lanes import MOST_TURNS
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, is_traced, poison
 
@@ -187,7 +186,7 @@ class Model:
             refused = too_many(image_counts(bounds, self.reach(self.factor)))
         if not is_traced(refused) and refused:
             raise ValueError(
-                f"folding this kernel at the bounds takes over {MOST_TURNS:,} mirror images; "
+                f"folding this kernel at the bounds takes over {MOST_IMAGES:,} mirror images; "
                 "use the Gaussian kernel with a diagonal bandwidth, which needs none."
             )
 

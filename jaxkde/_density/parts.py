@@ -15,6 +15,9 @@ from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.columns import on_atoms
 
+# Normals over all the rows, for a fresh row that is far from any of them. They are the last blocks.
+WIDE_PARTS = 2
+
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)

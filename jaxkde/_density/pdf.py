@@ -10,6 +10,8 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._columns.bounds import image_counts, locate, over_images
+from jaxkde._density import gridded
+from jaxkde._density.auto import Question, is_unsure
 from jaxkde._density.mix import mix, of_kernels
 from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.parts import Blocks
@@ -37,15 +39,7 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
     cleaned = model.cleaned(points)
     if points.size == 0:
         return jnp.zeros(points.shape[:-1], cleaned.x.dtype)
-    y = points.reshape(-1, model.d).T * poison(cleaned.ok, cleaned.x.dtype)
-    # Unusable points are moved among the rows, so that they cannot reach any other gradient.
-    centre = common_offset(cleaned.x, cleaned.w)
-    usable = (jnp.abs(whiten(cleaned.factor, y - centre)) < FAR / model.d).all(0)
-    if cleaned.bounds is not None:
-        usable &= cleaned.bounds.contain(y)
-    usable |= ~cleaned.ok
-    at = jnp.where(usable[None], y, centre)
-    at = at if cleaned.bounds is None else cleaned.bounds.wrap(at)
+    y, at, usable = _usable(points, model, cleaned)
     if model.jacobian is None:
         value = _sum_at(at, None, model, cleaned, log=log)
     else:  # A steep Jacobian can lift a sum that would underflow.
@@ -55,36 +49,80 @@ def density(points: Array, model: Model, *, log: bool) -> Array:
     return (value + nan_where_missing(y)).reshape(points.shape[:-1])
 
 
-@compiled(per_row=True)
-def log_and_slope(points: Array, model: Model) -> tuple[Array, Array]:
-    """log f̂ at points (..., d), and its gradient on the working scale."""
-    logs, pull_back = jax.vjp(lambda y: density(y, model, log=True), points)
-    return logs, pull_back(jnp.ones_like(logs))[0]
+def _gridded_density(points: Array, model: Model, *, log: bool) -> tuple[Array, Array]:
+    cleaned = model.cleaned(points)
+    y, at, usable = _usable(points, model, cleaned)
+    logs, unsure = gridded_log_sum(at, 0.0, model, cleaned)
+    logs += model.log_slope(at)
+    value = jnp.where(usable, logs, -jnp.inf) if log else jnp.where(usable, jnp.exp(logs), 0)
+    return value + nan_where_missing(y), unsure & usable
 
 
-@compiled(per_row=True)
-def score(points: Array, model: Model) -> Array:
+def gridded_log_sum(
+    y: Array, less: Array | float, model: Model, cleaned: Cleaned
+) -> tuple[Array, Array]:
+    """log f̂ on the working scale, with `less` taken off in the lattice's unit; and if it is unsure."""
+    (sums, error), unit = gridded.densities(y, model, cleaned), gridded.log_unit(model, cleaned)
+    if (wide := gridded.wide_parts(model)) is not None:
+        sums += jnp.exp(_sum_at(y, None, wide, cleaned, log=True) - unit)
+    unsure = is_unsure(sums - less, error)
+    logs = jnp.log(jnp.where(unsure, 1, sums - less)) + unit
+    return logs * poison(cleaned.ok, logs.dtype), unsure
+
+
+def _usable(points: Array, model: Model, cleaned: Cleaned) -> tuple[Array, Array, Array]:
+    """The points as columns; where to take their sums; and whether the density may be above 0."""
+    y = points.reshape(-1, model.d).T * poison(cleaned.ok, cleaned.x.dtype)
+    # Unusable points are moved among the rows, so that they cannot reach any other gradient.
+    centre = common_offset(cleaned.x, cleaned.w)
+    usable = (jnp.abs(whiten(cleaned.factor, y - centre)) < FAR / model.d).all(0)
+    if cleaned.bounds is not None:
+        usable &= cleaned.bounds.contain(y)
+    usable |= ~cleaned.ok
+    at = jnp.where(usable[None], y, centre)
+    return y, at if cleaned.bounds is None else cleaned.bounds.wrap(at), usable
+
+
+def _question(*, log: bool) -> Question:
+    return Question(*(functools.partial(f, log=log) for f in (density, _gridded_density)))
+
+
+DENSITY, LOG_DENSITY = _question(log=False), _question(log=True)
+
+
+def _about_slopes(form: Callable[[Array, Array, Array, Model], Array]) -> Question:
+    """For `form(points, logs, slopes, model)`, where the slopes are on the working scale."""
+
+    def exact(points: Array, model: Model) -> Array:
+        logs, pull_back = jax.vjp(lambda y: density(y, model, log=True), points)
+        return form(points, logs, pull_back(jnp.ones_like(logs))[0], model)
+
+    def on_lattice(points: Array, model: Model) -> tuple[Array, Array]:
+        log_f = functools.partial(_gridded_density, model=model, log=True)
+        logs, pull_back, unsure = jax.vjp(log_f, points, has_aux=True)
+        return form(points, logs, pull_back(jnp.ones_like(logs))[0], model), unsure
+
+    return Question(compiled(per_row=True)(exact), on_lattice)
+
+
+def _score(points: Array, _: Array, slopes: Array, model: Model) -> Array:
     """∇log f̂ in the user's units."""
-    slope = log_and_slope(points, model)[1]
     if model.jacobian is None:
-        return slope
+        return slopes
     stretch = jnp.exp(model.jacobian.log_slopes(jnp, points.reshape(-1, model.d).T))
-    return slope * stretch.T.reshape(points.shape)
+    return slopes * stretch.T.reshape(points.shape)
 
 
-@compiled(per_row=True)
-def leave_one_out(model: Model) -> Array:
-    """log Σ_{j≠i} wⱼ K_H(xᵢ − xⱼ) / (1 − wᵢ), or the like by groups; and 0 for an absent row."""
-    cleaned = model.cleaned(least_rows=2)
-    logs, present = log_without_own(model, cleaned), model.sample.present
-    return logs if present is None else jnp.where(present | ~cleaned.ok, logs, 0)
+SCORE = _about_slopes(_score)
+LOG_AND_SLOPE = _about_slopes(lambda _, logs, slopes, __: jnp.append(logs[..., None], slopes, -1))
 
 
-def log_without_own(model: Model, cleaned: Cleaned) -> Array:
-    """The log density at each row, without itself and its group."""
+def log_without_own(model: Model, cleaned: Cleaned, chosen: Array | slice = slice(None)) -> Array:
+    """The log density at the `chosen` rows, each without itself and its group."""
     numbers = jnp.arange(len(cleaned.w)) if model.sample.groups is None else model.sample.groups
-    log_sum = log_from_others(cleaned.x, (numbers, numbers), model, cleaned)
-    return log_sum - log_mass_of_others(model, cleaned) + model.log_slope(cleaned.x)
+    y = cleaned.x[:, chosen]
+    log_sum = log_from_others(y, (numbers[chosen], numbers), model, cleaned)
+    return log_sum - log_mass_of_others(model, cleaned)[chosen] + model.log_slope(y)
 
 
 def log_mass_of_others(model: Model, cleaned: Cleaned) -> Array:

@@ -21,8 +21,9 @@ from jaxkde._kernels import GAUSSIAN, Kernel
 from jaxkde._lattice import binning
 from jaxkde._numerics import chunks
 from jaxkde._numerics.factors import as_matrix, deviations, log_det, whiten
-from jaxkde._numerics.lanes import cond_any, up_to
+from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.linalg import diagonal
+from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.rows import extent, over_rows
 

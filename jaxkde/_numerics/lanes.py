@@ -12,8 +12,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from jaxkde._numerics.tracing import Numeric, is_traced
 
 T = TypeVar("T")
-_TURNS = 128
-MOST_TURNS = _TURNS**2
 
 
 def cond_any(condition: Numeric, compute: Callable[[], T], otherwise: T) -> T:
@@ -38,27 +36,6 @@ def repeat(turn: Callable[[T], T], state: T, more: Callable[[T], Array], most: i
     if most == 0:
         return state
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, length=most)[0]
-
-
-def up_to(
-    count: Array,
-    term: Callable[[Array], Array],
-    combine: Callable[[Array, Array], Array] = jnp.add,
-    start: float = 0.0,
-) -> Array:
-    """Σ term(i) for i < count ≤ MOST_TURNS. Unlike a `while_loop`, it has a reverse mode."""
-    shape = jax.eval_shape(term, jnp.int32(0))
-    blank = jnp.full_like(shape, start)
-
-    def loop(function: Callable[[Array], Array], numbers: Array) -> Array:
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def turn(number: Array) -> Array:
-            return cond_any(number < count, lambda: function(number), blank)
-
-        return jax.lax.scan(lambda total, i: (combine(total, turn(i)), None), blank, numbers)[0]
-
-    turns = jnp.arange(_TURNS, dtype=jnp.int32)
-    return loop(lambda first: loop(term, first + turns), _TURNS * turns)
 
 
 def lane_by_lane(compute: Callable[[], T]) -> T:
@@ -113,10 +90,10 @@ def choose(condition: Array, a: T, b: T) -> T:
 
 @jax.custom_batching.custom_vmap
 def any_lane(condition: Array) -> Array:
-    """The condition; or under `vmap`, whether it holds in any lane."""
+    """The condition; or under `vmap`, whether it holds in any lane. Of a count, the greatest."""
     return condition
 
 
 @any_lane.def_vmap
 def _reduce_lanes(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return any_lane(condition.any()), False
+    return any_lane(condition.max(initial=0)), False

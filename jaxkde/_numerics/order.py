@@ -54,16 +54,21 @@ def cumulative(w: Array) -> Array:
     return jnp.where(rising == rising[-1], 1, rising / rising[-1]) + (share - stop_gradient(share))
 
 
-def least_float(holds: Callable[[Array], Array], like: Array) -> Array:
-    """For each entry, the least x for which `holds(x)`, given that it then holds above x too."""
-    zero = jnp.zeros_like(keys_of(like))
+def least_float(holds: Callable[[Array], Array], like: Array, bits: int = 1) -> Array:
+    """For each entry, the least x for which `holds(x)`, given that it then holds above x too.
+
+    Each turn finds so many `bits`, from trials of shape (2^bits − 1, *like.shape).
+    """
+    zero, length = jnp.zeros_like(keys_of(like)), 8 * like.dtype.itemsize
     lowest, highest = keys_of(jnp.array([-jnp.inf, jnp.inf], like.dtype))
+    digits = jnp.arange(1, 2**bits, dtype=zero.dtype).reshape(-1, *[1] * like.ndim)
 
-    def refine(bit: Array, key: Array) -> Array:
-        trial = key | (_top_bit(key) >> bit.astype(key.dtype))
-        return jnp.where(holds(_floats_of(jnp.clip(trial - 1, lowest, highest))), key, trial)
+    def refine(turn: Array, key: Array) -> Array:
+        trials = key[None] | digits << (length - bits * (turn + 1)).astype(key.dtype)
+        held = holds(_floats_of(jnp.clip(trials - 1, lowest, highest)))
+        return jnp.where(held, key[None], trials).max(0)
 
-    key = jax.lax.fori_loop(0, 8 * like.dtype.itemsize, refine, zero)
+    key = jax.lax.fori_loop(0, length // bits, refine, zero)
     x = _floats_of(jnp.clip(key, lowest, highest))
     return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x)  # Subnormals compare as 0.
 
@@ -86,7 +91,7 @@ def _by_bisection(x: Array, w: Array, p: Array) -> Array:
         return jnp.where(x[None] <= value[..., None], w[None, None], 0).sum(-1)
 
     def reached(value: Array) -> Array:
-        return over_rows(mass_up_to, x, w, value) >= p[:, None]
+        return (over_rows(mass_up_to, x, w, value[0]) >= p[:, None])[None]
 
     return least_float(reached, jnp.zeros((len(p), len(x)), x.dtype))
 

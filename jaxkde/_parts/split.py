@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxkde._density.model import Model
-from jaxkde._density.parts import Atoms, Blocks
+from jaxkde._density.parts import WIDE_PARTS, Atoms, Blocks
 from jaxkde._inputs.arrays import inspect
 from jaxkde._inputs.bandwidth import rescale
 from jaxkde._numerics.factors import in_units
@@ -23,7 +23,6 @@ from jaxkde._survey.mixture import PARTS_OF_A_ROW, Normals, shares_of, whitened
 from jaxkde._survey.scale import Scale
 from jaxkde._survey.survey import Survey, observations
 
-WIDE_PARTS = 2  # Normals over all the rows, for a fresh row that is far from any of them.
 _BLOCKS_OF_ROWS, _LEAST_BLOCK = 8, 128  # The rows alone would fill so many blocks.
 # Unshrunk kernels take about this share of what the pilot gains at a row, and shrunk ones more.
 _RELIANCE = 0.35

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxkde._density.evaluate import evaluate
+from jaxkde._density.evaluate import ask
 from jaxkde._density.kernels import kernels_of
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import log_and_slope
+from jaxkde._density.pdf import LOG_AND_SLOPE
 from jaxkde._inputs.arrays import cast, to_device
 from jaxkde._inputs.frame import Frame
 from jaxkde._numerics.factors import widths
@@ -69,13 +69,13 @@ class _Landscape:
         x = gap @ self.root.T
         return self.whiten(x - self.periods * np.round(x / np.where(self.periods, self.periods, 1)))
 
-    def at(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def at(self, u: np.ndarray, method: str = "exact") -> tuple[np.ndarray, np.ndarray]:
         # The number of points falls as climbs end. A few sizes keep that from compiling each time.
         least = min(_FREE_PAIRS // len(self.model.sample.rows), _MOST_STARTS // 4)
         size = 4 ** math.ceil(math.log(max(len(u), least, 2), 4))
         points = cast(np.resize(self.place(u), (size, u.shape[1])), self.model.bandwidth.dtype)
-        logs, slopes = (np.array(a, float) for a in evaluate(log_and_slope, points, self.model))
-        return logs[: len(u)], slopes[: len(u)] @ self.root
+        both = np.array(ask(LOG_AND_SLOPE, points, self.model, method), float)[: len(u)]
+        return both[:, 0], both[:, 1:] @ self.root
 
 
 def find_modes(model: Model, frame: Frame) -> Modes:

@@ -1,0 +1,130 @@
+"""Lattices of a fixed size, called *windows*, placed where the points are.
+
+One holds most data. Distant clusters and long tails get more, for as long as a window costs less
+than exact sums at the points that it serves.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import stop_gradient
+
+from jaxkde._lattice import gridding
+from jaxkde._numerics import chunks
+from jaxkde._numerics.loops import up_to
+from jaxkde._numerics.rows import extent
+
+# Once this share of the points need exact sums, it is as quick to give them to all.
+MANY = 1 / 8
+_MOST_WINDOWS, _CANDIDATES = 16, 256
+# In bandwidths: a point this far inside a window is out of reach of the rows beyond it.
+_MARGIN = 10.0
+# In steps: a node further from zero has no exact place in float32.
+_FURTHEST = 2**20
+# The sides that a window may have, in nodes.
+_SIZES = {1: (4096,), 2: (256, 384, 512), 3: (96, 128)}
+# In pairs: the work for each node of a stencil, and for each node of a window.
+_STENCIL_COST, _NODE_COST = 3, 64
+
+Read = Callable[
+    [Array], Array
+]  # From points (d, m) to (2, m): the sums, and bounds on their errors.
+
+
+class _Plan(NamedTuple):
+    origins: Array  # (windows, d)
+    count: Array  # type: ignore[assignment]
+    window: Array  # (m,): the one that serves each point.
+    unserved: Array  # (m,)
+    done: Array
+
+
+def cost(n: int, m: int, d: int, dtype: Any) -> int:
+    """Of one window, in pairs."""
+    return _stencil_cost(n + m, d, dtype) + _NODE_COST * _size(n + m, d, dtype) ** d
+
+
+def over_windows(
+    u: Array, w: Array, v: Array, ask: Callable[[Read], Array], *, cumulative: bool = False
+) -> Array:
+    """`ask(read)` for the rows (u, w), with each of the points v taken from its own window.
+
+    Its result has the points on its last axis. It may read elsewhere, such as at mirror images.
+    """
+    (d, n), m, (least, most) = u.shape, v.shape[1], extent(u, w)
+    size = _size(n + m, d, u.dtype)
+    plan = _place(least, most, stop_gradient(v), size, cost(n, m, d, u.dtype) / n)
+
+    def answer(k: Array) -> Array:
+        lattice = gridding.smooth(u, w, plan.origins[k], size, cumulative=cumulative)
+
+        def read(v: Array) -> Array:
+            sums, error = gridding.read(lattice, v)
+            # Far beyond every row, the lattice is not needed to tell that a sum is small.
+            beyond = jnp.maximum(jnp.maximum(least[:, None] - v, v - most[:, None]), 0)
+            most_sum = stop_gradient(lattice.mass * jnp.exp(-(beyond**2).sum(0) / 2))
+            return jnp.stack([sums, jnp.where(sums == 0, jnp.minimum(error, most_sum), error)])
+
+        return jnp.where((plan.window == k)[None], ask(read), 0)
+
+    return up_to(plan.count, answer)
+
+
+def _place(least: Array, most: Array, v: Array, size: int, fewest: float) -> _Plan:
+    """The first window serves any point that no other does. Another needs the `fewest` points."""
+    design, m = gridding.design_for(v.dtype), v.shape[1]
+    t, least, most = (x / design.step for x in (v, least[:, None], most[:, None]))
+    margin = _MARGIN / design.step
+
+    def add(plan: _Plan) -> _Plan:
+        seed, share = _busiest(t, plan.unserved, size / 2)
+        near = plan.unserved & (jnp.abs(t - seed) < size).all(0)
+        low, high = (end[:, None] for end in extent(t, near))
+        mean = seed + jnp.where(near[None], t - seed, 0).mean(1, keepdims=True, where=near[None])
+        crowded = jnp.clip(mean - size / 2, low - margin, high + margin - size)
+        origin = jnp.where(high - low + design.width < size, (low + high - size) / 2, crowded)
+        origin = jnp.clip(jnp.nan_to_num(jnp.floor(origin)), -_FURTHEST, _FURTHEST)
+        # A side with no rows beyond it needs no margin.
+        above = (t > origin + margin) | (least > origin + design.width / 2)
+        below = (t < origin + size - margin) | (most < origin + size - design.width / 2)
+        pays = (plan.count == 0) | (share > fewest)
+        served = plan.unserved & (above & below).all(0) & pays
+        unserved, count = plan.unserved & ~served, plan.count + pays
+        done = ~served.any() | (unserved.sum() <= fewest) | (count == _MOST_WINDOWS)
+        origins = plan.origins.at[plan.count].set(origin[:, 0])
+        return _Plan(origins, count, jnp.where(served, plan.count, plan.window), unserved, done)
+
+    in_reach = ((t > least - margin) & (t < most + margin)).all(0)
+    origins, zero = jnp.zeros((_MOST_WINDOWS, len(v)), v.dtype), jnp.zeros((), jnp.int32)
+    plan = _Plan(origins, zero, jnp.zeros(m, jnp.int32), in_reach, jnp.array(False))
+    plan = jax.lax.while_loop(lambda plan: ~plan.done, add, plan)
+    in_vain = plan.unserved.sum() > max(MANY * m, fewest)
+    return plan._replace(
+        count=jnp.where(in_vain, 1, plan.count), window=jnp.where(in_vain, 0, plan.window)
+    )
+
+
+def _busiest(t: Array, unserved: Array, radius: float) -> tuple[Array, Array]:
+    """An unserved point (d, 1) that has many others within this radius, and about how many."""
+    stripes = chunks.split(unserved, min(_CANDIDATES, len(unserved)))
+    counts, length = stripes.sum(1, dtype=t.dtype), stripes.shape[1]
+    # One point stands for the unserved ones in its stripe.
+    places = jnp.arange(length, dtype=jnp.int32)[None]
+    chosen = length * jnp.arange(len(stripes)) + jnp.where(stripes, places, 0).max(1)
+    picks = jnp.take(t, chosen, 1, mode="clip")
+    close = (jnp.abs(picks[:, :, None] - picks[:, None]) < radius).all(0)
+    around = jnp.where(counts > 0, jnp.where(close, counts[None], 0).sum(1), 0)
+    return picks[:, around.argmax(), None], around.max()
+
+
+def _stencil_cost(items: int, d: int, dtype: Any) -> int:
+    return _STENCIL_COST * items * (gridding.design_for(dtype).width ** d + 32)
+
+
+def _size(items: int, d: int, dtype: Any) -> int:
+    """The largest whose smoothing costs less than its stencils do."""
+    work = _stencil_cost(items, d, dtype)
+    return max((s for s in _SIZES[d] if _NODE_COST * s**d <= work / 2), default=_SIZES[d][0])
