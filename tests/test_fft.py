@@ -174,3 +174,14 @@ def test_fft_refuses_four_columns(rng):
         lscv(rng.normal(size=(9, 4)), 1.0, method="fft")
     with pytest.raises(ValueError, match="'auto', 'exact', 'fft'"):
         select_bandwidth([0, 1], method="binned")
+
+
+@pytest.mark.slow
+def test_heavy_tails_are_resolved_beyond_the_size_for_exact_sums(rng):
+    """They run along the axes, where a square lattice wraps them onto themselves."""
+    data = rng.lognormal(0, 2, (40_000, 2))
+    fft = select_bandwidth(data)
+    exact = select_bandwidth(data, method="exact", init=fft.bandwidth)
+    assert fft.converged
+    assert_same_bandwidth(fft.bandwidth, exact.bandwidth, 0.05)
+    assert all(select_bandwidth(x).converged for x in rng.pareto(0.7, (3, 40_000, 2)))

@@ -2,9 +2,11 @@
 
 The lattice is laid out in the frame of a bandwidth, so its cells are always fine enough, at any
 correlation and whatever the outliers. Rows beyond it wrap around. That creates false pairs, a
-whole period apart, whose effect is a constant plus a noise that changes with the period.
+whole period apart, whose effect is a constant plus a noise that changes with the lattice's period
+and its rotation.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -19,13 +21,14 @@ from jaxkde._engines.interface import Rows
 from jaxkde._lattice import binning
 from jaxkde._numerics.factors import FAR, as_matrix, is_wider, log_det, whiten
 from jaxkde._numerics.lanes import cond_any
-from jaxkde._numerics.linalg import diagonal, dot
+from jaxkde._numerics.linalg import diagonal, dot, fusible_dot
 from jaxkde._numerics.rows import common_offset, extent, over_rows
 
 MOST_DIMENSIONS = 3
 _ORDER = 3  # Linear binning would make the gradient in the data jump from cell to cell.
 # `Binned.overlap` widens its lattice by this factor, up to this many times.
 _WIDENING, _LEVELS = 6.0, 10
+_ANGLES = 0.608, 0.745, 0.961  # In each plane, for each attempt. No small multiple is square on.
 
 
 class Design(NamedTuple):
@@ -43,6 +46,7 @@ class Spectrum(NamedTuple):
     power: Array  # The part of |Σ w exp(iω·x)|² from distinct pairs, at an `rfftn`'s frequencies,
     own: Array  # and the part from own pairs.
     frame: Array  # A cell's edges, as a factor.
+    turn: Array  # The rotation of the lattice within that frame.
     centre: Array  # The factor that the lattice was laid out for.
     wrapped: Array  # The mass that lies beyond one period.
 
@@ -75,9 +79,8 @@ class Spectrum(NamedTuple):
         """The factor M in cells, the coordinates of Mᵀω, and |Mᵀω|²."""
         shape, d = whiten(self.frame, as_matrix(factor)), len(factor)
         axes = binning.frequencies(d, DESIGNS[d].size, shape.dtype)
-        omega = [
-            sum((shape[b, a] * axes[b] for b in range(a, d)), 0 * self.power) for a in range(d)
-        ]
+        turned = dot(self.turn, shape)
+        omega = [sum((turned[b, a] * axes[b] for b in range(d)), 0 * self.power) for a in range(d)]
         return shape, omega, jax.tree.reduce(jnp.add, [o**2 for o in omega])
 
     def _gaussian(self, factor: Array) -> tuple[Array, list[Array], Array]:
@@ -117,12 +120,13 @@ class Binned(NamedTuple):
             half = jnp.where(mirrored[:, None], 0.501 * size, half)
 
         def chunk(x: Array, w: Array, shared: tuple[Array, ...]) -> tuple[Array, Array]:
-            frame, origin, middle, half = shared
-            position = jnp.clip(whiten(frame, x - origin), -FAR, FAR)
+            frame, turn, origin, middle, half = shared
+            position = fusible_dot(turn, jnp.clip(whiten(frame, x - origin), -FAR, FAR))
             beyond = (jnp.abs(position - middle) > half).any(0)
             return binning.deposit(position, w, size, _ORDER), jnp.where(beyond, w, 0).sum()
 
-        shared = frame, origin, whiten(frame, mean - origin), half
+        turn = _rotation(d, attempt * (bounds is None))  # A mirror must stay on an axis.
+        shared = frame, turn, origin, dot(turn, whiten(frame, mean - origin)), half
         mass, wrapped = over_rows(chunk, x, w, shared, binning.overhead(d, size, _ORDER))
         mass, omega = binning.wrap(mass, size), binning.frequencies(d, size, x.dtype)
         for k in bounds.reflected if bounds else ():
@@ -133,7 +137,7 @@ class Binned(NamedTuple):
         itself = math.prod(jnp.asarray((33 + 26 * np.cos(o) + np.cos(2 * o)) / 60) for o in omega)
         power = transform.real**2 + transform.imag**2 - own * itself
         power /= binning.blur(omega, 2 * _ORDER)
-        return Spectrum(power, own, frame, centre, stop_gradient(wrapped))
+        return Spectrum(power, own, frame, turn, centre, stop_gradient(wrapped))
 
     def overlap(self, factor: Array, beta: Array) -> tuple[Array, Array]:
         """False pairs add the same to the overlap at any bandwidth. So while they matter, a lattice
@@ -159,6 +163,17 @@ class Binned(NamedTuple):
             jnp.arange(_LEVELS, dtype=beta.dtype),
         )
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, levels)[0][0], scale
+
+
+def _rotation(d: int, attempt: Array) -> Array:
+    """None at first. Heavy tails run along the axes, and would wrap onto themselves every time."""
+    turn = jnp.eye(d, dtype=attempt.dtype)
+    for (a, b), angle in zip(itertools.combinations(range(d), 2), _ANGLES, strict=False):
+        cos, sin = jnp.cos(attempt * angle), jnp.sin(attempt * angle)
+        turn = (
+            turn.at[a].set(cos * turn[a] - sin * turn[b]).at[b].set(sin * turn[a] + cos * turn[b])
+        )
+    return turn
 
 
 def _fit_between(

@@ -17,16 +17,17 @@ from jax.tree_util import Partial
 
 from jaxkde._engines.exact import Pairs
 from jaxkde._engines.interface import Engine, View
-from jaxkde._numerics.factors import is_close
-from jaxkde._numerics.lanes import lane_by_lane
+from jaxkde._numerics.factors import is_close, whiten
+from jaxkde._numerics.lanes import choose, lane_by_lane
 from jaxkde._selection.descent import Descent, Objective, Report, at_minimum, begin, descend
 from jaxkde._selection.limits import Limits
 from jaxkde._selection.plan import Plan
 from jaxkde._selection.result import Status, first_of
 
 # With more weight than this wrapped around a lattice, a minimum counts only once another lattice
-# agrees with it to within a factor, and there is a limit to how many are tried.
-_HARMLESS_WEIGHT, _AGREEMENT, _MOST_LATTICES = 1e-3, 1.015, 8
+# agrees with it to within a factor. If none do, their errors are noise, and the mean of their minima
+# counts if its standard error is small. An error of 5% in the width adds under 1% to the MISE.
+_HARMLESS_WEIGHT, _AGREEMENT, _MOST_LATTICES, _STANDARD_ERROR = 1e-3, 1.015, 12, 0.05
 
 
 @jax.tree_util.register_dataclass
@@ -80,6 +81,7 @@ class _State(NamedTuple):
     end: Descent
     fixed: _Fixed
     lattices: Array
+    minima: Array  # The excess on each lattice that no other has confirmed.
     again: Array
 
 
@@ -115,7 +117,7 @@ def minimise(
         args = view, criterion.args, limits, unit
         end = descend(_objective(criterion, plan), args, before, method)
         factor, moved = factor_of(end.factor), end.steps > before.steps
-        again, lattices = jnp.array(False), state.lattices
+        again, lattices, minima = jnp.array(False), state.lattices, state.minima
         if rescales:
             rested = (end.status == Status.CONVERGED) | (end.status == Status.STALLED)
             again |= rested & moved & ~is_close(factor, centre, near)
@@ -123,15 +125,17 @@ def minimise(
             left = (end.status == Status.COLLAPSED) & limits.allows(factor) & moved
             agrees = (before.status == Status.CONVERGED) & is_close(factor, centre, _AGREEMENT)
             unsure = (end.status == Status.CONVERGED) & (view.wrapped > _HARMLESS_WEIGHT) & ~agrees
-            lattices += unsure
+            minima, lattices = minima.at[lattices].set(end.factor), lattices + unsure
             spent = lattices >= _MOST_LATTICES
-            end = end._replace(status=first_of((spent, Status.UNRESOLVED), otherwise=end.status))
+            # The first lattice is square to the axes, and so may have a bias.
+            end = choose(spent, _at_mean(end, minima[1:], factor_of), end)
             again = (again | left | unsure) & ~spent
-        return _State(end, _Fixed(centre, state.lattices, unit), lattices, again)
+        return _State(end, _Fixed(centre, state.lattices, unit), lattices, minima, again)
 
     first = begin(limits.excess(start, structure), method)
     fixed = _Fixed(first.factor, jnp.int32(0), jnp.ones((), start.dtype))
-    state = _State(first, fixed, jnp.int32(0), jnp.array(True))
+    minima = jnp.broadcast_to(first.factor, (_MOST_LATTICES, *first.factor.shape))
+    state = _State(first, fixed, jnp.int32(0), minima, jnp.array(True))
     if rebins or rescales:
         end, fixed = lane_by_lane(lambda: jax.lax.while_loop(lambda s: s.again, attempt, state))[:2]
     else:  # The view is the same at any centre.
@@ -159,6 +163,15 @@ def differentiable(
     args = _view(criterion, sums, centre, lattice), criterion.args, limits, unit
     excess = at_minimum(_objective(criterion, plan), structure, excess, args, found)
     return jnp.where(found, limits.apply(excess, structure)[0], safe)
+
+
+def _at_mean(end: Descent, minima: Array, factor_of: Callable[[Array], Array]) -> Descent:
+    mean, count = minima.mean(0), len(minima)
+    centre = factor_of(mean)
+    errors = jax.vmap(lambda excess: whiten(centre, factor_of(excess) - centre))(minima)
+    variance = (errors**2).sum() / (len(mean) * count * (count - 1))
+    status = first_of((variance > _STANDARD_ERROR**2, Status.UNRESOLVED), otherwise=end.status)
+    return end._replace(factor=mean, status=status)
 
 
 def _objective(criterion: Criterion, plan: Plan) -> Objective:

@@ -53,7 +53,7 @@ _OUTCOMES = {
     Status.INVALID: "the input is invalid or degenerate; an eager call would say why",
     Status.COLLAPSED: "the descent collapsed or diverged, so do not use this bandwidth",
     Status.STALLED: "the search stopped making progress before it converged",
-    Status.UNRESOLVED: "the FFT could not resolve the bandwidth to 1.5%; method='exact' can",
+    Status.UNRESOLVED: "the FFT could not resolve the bandwidth to 5%; method='exact' can",
     Status.WIDENED: "the minimum is finer than the floor, so it was widened to match",
 }
 _REASONS = {
