@@ -44,9 +44,9 @@ def pdf(
             wrapped around it, and so are any rows and points beyond it.
         transform: "log", or "logit" between the column's bounds; or a dict of them by column. The
             kernels and the bandwidth are on that scale, and the density is in your units.
-        method: "auto" takes a lattice where that is faster, for d ≤ 3, and is within a relative 1e-4
-            of "exact" at every point, or 1e-9 in float64. "fft", for d ≤ 3, takes linear time with
-            any kernel, and its error is small beside the peak of the density, not beside each value.
+        method: "auto" takes a lattice where that is faster, for d ≤ 3. At every point it is within
+            a relative 1e-4 of "exact", or 1e-9 in float64. "fft", for d ≤ 3, takes linear time with
+            any kernel. Its error is small beside the peak of the density, not beside each value.
 
     >>> round(pdf(0.0, [-1.0, 1.0], 1.0).item(), 4)
     0.242

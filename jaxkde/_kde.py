@@ -270,6 +270,8 @@ class KDE:
 
         Args:
             size: The number of nodes on every axis, or on each. 1,024, 256 and 64 for d = 1 to 3.
+                With that default, the area under the grid is the mass within its limits, to 2%:
+                kernels that are too narrow for that are widened to the step between nodes.
             limits: Written as `bounds` are, with None for the default. That takes in the data and
                 four bandwidths more, but leaves out far outliers.
 

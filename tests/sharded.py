@@ -63,6 +63,23 @@ def check_adaptive(mesh, x, p):
         assert_shards_match(jaxkde.fit(rows, H, adaptive=True).logpdf(p), expected)
 
 
+def check_lattice(mesh, rng):
+    """So many rows and points that their sums go on a lattice, and a few far points do not."""
+    x, p = np.float32(rng.normal(size=(2, 8192, 2)))
+    p[:10] *= 10
+
+    def both(x, p, method):
+        return jax.value_and_grad(lambda x: jaxkde.logpdf(p, x, H, method=method).mean())(x)
+
+    expected = jaxkde.logpdf(p, x, H, method="exact"), both(x, p, "exact")
+    with jax.set_mesh(mesh):
+        x, p = jax.device_put((x, p), PartitionSpec(mesh.axis_names))
+        np.testing.assert_allclose(jaxkde.logpdf(p, x, H), expected[0], atol=1e-4, rtol=1e-6)
+        jax.tree.map(
+            assert_shards_match, jax.jit(both, static_argnums=2)(x, p, "auto"), expected[1]
+        )
+
+
 def main(axes, calls, port=None, process=None):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)  # It compiles three times faster.
@@ -84,6 +101,9 @@ def main(axes, calls, port=None, process=None):
     x, w, p = rng.normal(size=(N, 2)), 0.5 + rng.random(N), rng.normal(size=(52, 2))
     w[-3:] = 0
     for name in calls.split(","):
+        if name == "lattice":
+            check_lattice(mesh, rng)
+            continue
         if name == "adapt":
             check_adaptive(mesh, np.float32(np.exp(x)), np.float32(p))
             continue

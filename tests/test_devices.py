@@ -19,7 +19,7 @@ def test_four_devices():
 @pytest.mark.parametrize(
     ("axes", "calls"),
     [
-        ("explicit", "pdf,odd points,loo_logpdf,lscv by fft,grid,adapt"),
+        ("explicit", "pdf,odd points,loo_logpdf,lscv by fft,grid,adapt,lattice"),
         ("explicit", "select"),
         ("auto", "pdf,logpdf,lscv,grid"),
         ("auto", "select by fft"),

@@ -194,3 +194,35 @@ def test_interpolation_is_near_the_density_at_any_size(rng):
         assert_allclose(values, exact, atol=0.02 * exact.max(), rtol=0)
     again = pickle.loads(pickle.dumps(kde.grid(1024, (-2, 2))))
     assert_array_equal(again.interpolate(points), values)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "lognormal",
+        *(pytest.param(c, marks=pytest.mark.slow) for c in ("one H", "scales", "atom", "jit")),
+    ],
+)
+def test_the_area_under_a_default_grid_is_the_mass(case, rng):
+    x = rng.lognormal(0, 3, 2000)
+    kde = {
+        "one H": lambda: fit(np.c_[x.round(), x % 1].astype("f"), [0.002, 0.05]),
+        "scales": lambda: fit(x, 0.01, scales=np.sqrt(x)),
+        "atom": lambda: fit(np.c_[np.where(x < 1, 0, x ** (1 / 3)), np.log(x[::-1])]),
+    }.get(case, lambda: fit(x, 0.001 if case == "jit" else "auto"))()
+    grid = jax.jit(lambda kde: kde.grid())(kde) if case == "jit" else kde.grid()
+    area = np.asarray(grid.density, float)
+    for axis in grid.axes:
+        area = np.trapezoid(area, np.asarray(axis, float), axis=0)
+    low, high = np.array([[axis[0], axis[-1]] for axis in grid.axes]).T
+    assert_allclose(area, kde.probability(low, high), rtol=0.02)
+    if case != "jit":
+        at = kde.data[:50]
+        assert_allclose(grid.interpolate(at), kde.pdf(at), atol=0.02 * kde.pdf(at).max())
+
+
+def test_a_default_grid_that_cannot_show_the_mass_is_an_error():
+    kde = fit([0.0, 1.0], 1e-5)
+    with pytest.raises(ValueError, match="pass other limits, or a size"):
+        kde.grid(limits=(-1e-4, 2))
+    assert kde.grid(1024, (-1e-4, 2)).density.shape == (1024,)

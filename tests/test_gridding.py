@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import ndtr
 
 import jaxkde
+from jaxkde._density import auto
 from jaxkde._density.auto import lattice_pays
 from jaxkde._density.pdf import LOG_DENSITY
 from jaxkde._lattice import gridding
@@ -216,3 +217,24 @@ def test_a_loop_of_traced_length_has_derivatives_of_any_order():
     for transform in lambda f: f, jax.grad, jax.hessian:
         ours, expected = (jax.jit(jax.vmap(transform(f)))(x, counts) for f in (series, written_out))
         assert_allclose(ours, expected, rtol=1e-5)
+
+
+@slow
+def test_levels_regions_and_modes(rng, monkeypatch):
+    rows = rng.choice(np.r_[rng.lognormal(size=N), 30 + rng.normal(size=N // 4)], N)
+
+    kde = jaxkde.fit(rows)
+
+    def answers():
+        region = kde.region(0.9)
+        levels = kde.hdr_levels([0.5, 0.9, 0.99])
+        return levels, region.volume, region.contains(rows).mean(), kde.modes().density[:2]
+
+    ours = answers()
+    monkeypatch.setattr(auto, "_FEWEST_PAIRS", np.inf)
+    jax.clear_caches()
+    exact = answers()
+    jax.clear_caches()
+    for a, b in zip(ours, exact, strict=True):
+        assert_allclose(a, b, rtol=3e-4)
+    assert not np.array_equal(ours[0], exact[0])

@@ -28,7 +28,7 @@ SHAPES = {
 
 
 def assert_near_exact(kde, points):
-    exact = kde.pdf(points)
+    exact = kde.pdf(points, method="exact")
     assert_allclose(kde.pdf(points, method="fft"), exact, atol=1e-3 * np.nanmax(exact), rtol=0)
 
 
@@ -77,7 +77,7 @@ def test_pdf_refuses_other_methods():
     with pytest.raises(ValueError, match="at most 3 columns"):
         jaxkde.pdf(np.zeros(4), np.zeros((1, 4)), 1.0, method="fft")
     with pytest.raises(ValueError, match="'exact', 'fft'"):
-        jaxkde.pdf(0.0, [0.0], 1.0, method="auto")
+        jaxkde.pdf(0.0, [0.0], 1.0, method="tree")
 
 
 @pytest.mark.parametrize("bounds", [None, (0, None)], ids=["plain", "bounded"])

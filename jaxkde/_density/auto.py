@@ -16,10 +16,11 @@ from jaxkde._density.model import Model
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._lattice import windows
 from jaxkde._lattice.gridding import design_for
+from jaxkde._numerics.devices import has_mesh
 from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.programs import compiled
-from jaxkde._numerics.tracing import constant
+from jaxkde._numerics.tracing import Numeric, constant
 
 # Exact sums of fewer pairs take a few milliseconds, and a lattice takes a second more to compile.
 _FEWEST_PAIRS = 2**25
@@ -33,6 +34,18 @@ class Question(NamedTuple):
     gridded: Callable[..., tuple[Array, Array]]  # Its answers, and which of them are unsure.
 
 
+class Attempt(NamedTuple):
+    values: Array
+    unsure: Array
+    few: Array  # Whether some are unsure, but not `many`.
+    many: Array
+
+    @classmethod
+    def of(cls, values: Array, unsure: Array) -> "Attempt":
+        many = unsure.sum() > _most_mended(len(values))
+        return cls(values, unsure, unsure.any() & ~many, many)
+
+
 def lattice_pays(model: Model, m: int) -> bool:
     n, plain = len(model.sample.rows), model.kernel == GAUSSIAN and model.sample.scales is None
     if not (plain and model.suits_a_lattice and n * m > _FEWEST_PAIRS):
@@ -42,15 +55,35 @@ def lattice_pays(model: Model, m: int) -> bool:
     return lattices * windows.cost(n, m, model.d, model.bandwidth.dtype) < model.pair_cost * n * m
 
 
-def answer(question: Question, items: Array, model: Model, *more: Any) -> Array:
+def tolerance(model: Model, m: int) -> float:
+    """The relative error that the route may add to a sum at m points."""
+    return design_for(model.bandwidth.dtype).tolerance if lattice_pays(model, m) else 0.0
+
+
+def answer(question: Question, items: Numeric, model: Model, *more: Any) -> Array:
     """By the faster route."""
     if not lattice_pays(model, len(items)):
         return question.exact(items, model, *more)
-    values, unsure, few, many = _attempt(items, model, more, question=question)
-    values = cond_any(
-        few, lambda: _mend(items, model, more, values, unsure, question=question), values
-    )
-    return cond_any(many, lambda: question.exact(items, model, *more), values)
+    # On a mesh it is one program, whose answers are sharded as the items are.
+    run = _on_mesh if has_mesh() else _on_lattice
+    return run(items, model, more, question=question)
+
+
+def _on_lattice(items: Numeric, model: Model, more: Any, *, question: Question) -> Array:
+    attempt = _attempt(items, model, more, question=question)
+    return complete(attempt, question.exact, items, model, *more)
+
+
+_on_mesh = compiled("question", per_row=True)(_on_lattice)
+
+
+def complete(
+    attempt: Attempt, exact: Callable[..., Array], items: Array, model: Model, *more: Any
+) -> Array:
+    """Its values, with `exact` ones for those that are unsure."""
+    arrays = items, model, more, attempt
+    values = cond_any(attempt.few, lambda: _mend(*arrays, exact=exact), attempt.values)
+    return cond_any(attempt.many, lambda: _redo(items, model, more, exact=exact), values)
 
 
 def is_unsure(value: Array, error: Array) -> Array:
@@ -58,28 +91,31 @@ def is_unsure(value: Array, error: Array) -> Array:
 
 
 @compiled("question")
-def _attempt(items: Array, model: Model, more: Any, *, question: Question) -> tuple[Array, ...]:
+def _attempt(items: Array, model: Model, more: Any, *, question: Question) -> Attempt:
     values, unsure = question.gridded(items, model, *more)
     # Bad input has made them NaN, which exact sums would only confirm.
-    unsure &= constant(model).is_ok()
-    many = unsure.sum() > _most_mended(len(items))
-    return values, unsure & ~many, unsure.any() & ~many, many
+    return Attempt.of(values, unsure & constant(model).is_ok())
 
 
-@compiled("question")
+@compiled("exact")
 def _mend(
-    items: Array, model: Model, more: Any, values: Array, unsure: Array, *, question: Question
+    items: Array, model: Model, more: Any, attempt: Attempt, *, exact: Callable[..., Array]
 ) -> Array:
-    m = len(items)
+    m, values, unsure = len(items), attempt.values, attempt.unsure & attempt.few
     (order,) = jnp.nonzero(unsure, size=_most_mended(m), fill_value=m)
 
     def block(number: Array) -> Array:
         chosen = jax.lax.dynamic_slice_in_dim(order, number * _BLOCK, _BLOCK)
-        exact = question.exact(items[jnp.where(chosen < m, chosen, 0)], model, *more)
-        return jnp.zeros_like(values).at[chosen].set(exact, mode="drop")
+        sums = exact(items[jnp.where(chosen < m, chosen, 0)], model, *more)
+        return jnp.zeros_like(values).at[chosen].set(sums, mode="drop")
 
     mended = up_to(-(-unsure.sum() // _BLOCK), block)
     return jnp.where(unsure.reshape(m, *[1] * (values.ndim - 1)), mended, values)
+
+
+@compiled("exact")
+def _redo(items: Array, model: Model, more: Any, *, exact: Callable[..., Array]) -> Array:
+    return exact(items, model, *more)
 
 
 def _most_mended(m: int) -> int:

@@ -15,31 +15,29 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._density.auto import Attempt, complete
 from jaxkde._density.ladder import over_rungs
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import density
+from jaxkde._density.pdf import DENSITY
 from jaxkde._density.tabulate import task_for
 from jaxkde._lattice import nodes
 from jaxkde._numerics.factors import whiten
 from jaxkde._numerics.hashing import scramble
-from jaxkde._numerics.lanes import cond_any, repeat
-from jaxkde._numerics.loops import up_to
+from jaxkde._numerics.lanes import repeat
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.rows import extent
 from jaxkde._numerics.tracing import nan_where_missing, poison
 
 _LATTICES = {1: 4096, 2: 256, 3: 64}  # As for grids of this size.
 # A window costs about as much as exact sums at this many points.
-_BLOCK, _MOST_WINDOWS = 256, 24
+_WINDOW_COST, _MOST_WINDOWS = 256, 24
 # The error allowed, as a share of the peak. A lone Gaussian meets it at the greatest refinement.
 _TOLERANCE, _MOST_REFINEMENT = 1e-3, 2.5
 
 
 class _Progress(NamedTuple):
-    values: Array  # (m,)
-    pending: Array  # (m,)
-    some: Array  # Whether any point is pending,
-    many: Array  # and whether so many are that another window pays.
+    attempt: Attempt  # Its unsure points are those that no window has served.
+    more: Array  # Whether they are so many that another window pays.
     refinement: Array
     peak: Array  # The highest density seen so far.
 
@@ -61,10 +59,9 @@ def _of_one_width(points: Array, model: Model) -> Array:
     shape, points = points.shape[:-1], points.reshape(-1, model.d)
     progress = _window(points, model, None)
     progress = repeat(
-        lambda progress: _window(points, model, progress), progress, lambda p: p.many, _MOST_WINDOWS
+        lambda progress: _window(points, model, progress), progress, lambda p: p.more, _MOST_WINDOWS
     )
-    values = cond_any(progress.some, lambda: _exactly(points, model, progress), progress.values)
-    return values.reshape(shape)
+    return complete(progress.attempt, DENSITY.exact, points, model).reshape(shape)
 
 
 @compiled()
@@ -82,7 +79,7 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
         values = nan_where_missing(y) + nan
         refinement, peak = jnp.ones((), x.dtype), jnp.zeros((), x.dtype)
     else:
-        values, pending, _, _, refinement, peak = before
+        (values, pending, _, _), _, refinement, peak = before
 
     # A pending point at random is likely to lie where many others do.
     tickets = jnp.where(pending, scramble(jnp.arange(len(pending))), 0)
@@ -100,8 +97,7 @@ def _window(points: Array, model: Model, before: _Progress | None) -> _Progress:
     done = inside & ~rough
     sums = model.in_users_units(nodes.read_sums(task, smooth, layout, y), y)
     values, pending = jnp.where(done, sums, values), pending & ~done
-    left = pending.sum()
-    return _Progress(values, pending, left > 0, left > _BLOCK, refinement, peak)
+    return _Progress(Attempt.of(values, pending), pending.sum() > _WINDOW_COST, refinement, peak)
 
 
 def smooth_window(
@@ -139,17 +135,3 @@ def _place(
     low = jnp.where(least < low, low + radius, -jnp.inf)
     high = jnp.where(most > high, high - radius, jnp.inf)
     return kept, pending & ((v >= low[:, None]) & (v <= high[:, None])).all(0)
-
-
-@compiled()
-def _exactly(points: Array, model: Model, progress: _Progress) -> Array:
-    m, (values, pending) = len(points), progress[:2]
-    size = _BLOCK
-    (order,) = jnp.nonzero(pending, size=m + -m % size, fill_value=m)
-
-    def block(number: Array) -> Array:
-        chosen = order.reshape(-1, size)[number]
-        sums = density(points.at[chosen].get(fill_value=jnp.inf), model, log=False)
-        return jnp.zeros_like(values).at[chosen].set(sums, mode="drop")
-
-    return values + up_to(-(-pending.sum(dtype=jnp.int32) // size), block)

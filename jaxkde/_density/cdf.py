@@ -26,7 +26,7 @@ from jaxkde._pairs.points import Points
 
 # Given points (m,), which are `upper`, and a model: the mass off atoms, and whether it is unsure.
 _Mass = Callable[[Array, Array, Model], tuple[Array, Array | bool]]
-# On a lattice, a quantile is narrowed by up to so many bits at a time, since points are cheap there.
+# Points are cheap on a lattice, so there a quantile is narrowed by up to so many bits at a time.
 _MOST_BITS = 8
 _TAIL_COST = 16  # In pairs: a kernel's tail, at each of the trials that a bisection would add.
 

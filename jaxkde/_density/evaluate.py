@@ -1,6 +1,5 @@
 """The density at points by each method, with rows and points at standard sizes for eager calls."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,5 +70,5 @@ def _in_linear_time(
     function: Callable[[Array, Model], Array], points: Numeric, model: Model
 ) -> Array:
     model = model.padded(FAST_COST, points)
-    at = functools.partial(function, model=model)
-    return at_points(at, points, points.shape[:-1], FAST_COST, model, together=True)
+    shape = points.shape[:-1]
+    return at_points(lambda y: function(y, model), points, shape, FAST_COST, model, together=True)

@@ -66,7 +66,7 @@ def log_unit(model: Model, cleaned: Cleaned) -> Array:
 
 
 def densities(y: Array, model: Model, cleaned: Cleaned) -> Array:
-    """(2, m): the density at the columns y, and a bound on its error. It leaves out `wide_parts`."""
+    """(2, m): the density at the columns y, less `wide_parts`; and a bound on its error."""
 
     def of_part(part: _Part) -> Array:
         def ask(read: Read) -> Array:
@@ -91,7 +91,7 @@ def own_densities(model: Model, cleaned: Cleaned) -> Array:
 
 
 def masses(y: Array, model: Model, cleaned: Cleaned, *, upper: bool) -> Array:
-    """(2, m): for one column, the mass off atoms below each y or above it, and its error's bound."""
+    """(2, m): the mass off atoms below each y or above it, and a bound on its error."""
     side = -1 if upper else 1
 
     def of_part(part: _Part) -> Array:

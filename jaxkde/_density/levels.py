@@ -5,8 +5,9 @@ import numpy as np
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxkde._density.auto import answer, lattice_pays, tolerance
 from jaxkde._density.extent import default_limits
-from jaxkde._density.held_out import log_held_out, own_mass
+from jaxkde._density.held_out import HELD_OUT, log_held_out, own_mass
 from jaxkde._density.model import Cleaned, Model
 from jaxkde._density.tabulate import task_for
 from jaxkde._inputs.arrays import inspect
@@ -20,7 +21,7 @@ from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import is_traced, nan_where_missing, poison
 from jaxkde._survey.copies import Copies
 
-# The most rows at which the density is summed exactly. They place a 68% level to 0.4 points.
+# The most rows at which the density is summed one by one. They place a 68% level to 0.4 points.
 _MOST_ROWS = 2**14
 _LATTICES = {1: 4096, 2: 384, 3: 64}  # As for grids of this size.
 # A lattice is trusted to order the rows if its log level is this close to the exact one.
@@ -32,16 +33,16 @@ _LATTICE_COST, _QUANTILE_COST = 512, 32
 def hdr_levels(probs: Array, model: Model, copies: Copies, *, log: bool) -> Array:
     n = len(model.sample.rows)
     plain = model.sample.groups is None and model.sample.scales is None and model.blocks is None
-    exact = n <= _MOST_ROWS or not (model.suits_a_lattice and plain)
-    model = model.padded(min(2 * n, _MOST_ROWS) if exact else _LATTICE_COST, probs)
+    by_rows = n <= _MOST_ROWS or not (model.suits_a_lattice and plain)
+    model = model.padded(min(2 * n, _MOST_ROWS) if by_rows else _LATTICE_COST, probs)
     copies = padded_copies(copies, model)
 
     def levels(probs: Array) -> Array:
-        if exact:
-            logs = _exactly(probs, model, copies)
+        if by_rows:
+            logs = _from_rows(probs, model, copies)
         else:
             logs, pending = _by_fft(probs, model, copies)
-            logs = cond_any(pending, lambda: _exactly(probs, model, copies), logs)
+            logs = cond_any(pending, lambda: _from_rows(probs, model, copies), logs)
         return logs if log else _in_range(logs)
 
     cost = _QUANTILE_COST * len(model.sample.rows)
@@ -70,22 +71,38 @@ def _exponentials(logs: Array) -> tuple[Array, Array]:
     return levels * poison(~lost, logs.dtype), lost
 
 
+def _from_rows(probs: Array, model: Model, copies: Copies) -> Array:
+    m = min(len(model.sample.rows), _MOST_ROWS)
+    # A lattice cannot tell what a whole group adds.
+    if model.sample.groups is not None or not lattice_pays(model, m):
+        return _from_exact_sums(probs, model, copies)
+    logs = answer(HELD_OUT, _chosen(model), model, copies)
+    return _from_logs(probs, logs, model, copies, tolerance(model, m))
+
+
 @compiled()
-def _exactly(probs: Array, model: Model, copies: Copies) -> Array:
+def _from_exact_sums(probs: Array, model: Model, copies: Copies) -> Array:
+    return _from_logs(probs, HELD_OUT.exact(_chosen(model), model, copies), model, copies, 0.0)
+
+
+@compiled()
+def _chosen(model: Model) -> Array:
+    """All the rows; or some at even steps of the cumulative weight, which stand in for them."""
+    x, w, *_ = stop_gradient(model.cleaned())
+    if len(w) <= _MOST_ROWS:
+        return jnp.arange(len(w))
+    # They are taken in the order of their hashes, which no pattern in the user's order can follow.
+    order = jnp.argsort(label_rows(x))
+    steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
+    return order[jnp.searchsorted(cumulative(w[order]), steps)]
+
+
+@compiled()
+def _from_logs(probs: Array, logs: Array, model: Model, copies: Copies, error: Array) -> Array:
     cleaned = model.cleaned(least_rows=2)
-    chosen: Array | slice = slice(None)
-    w = cleaned.w
-    if len(w) > _MOST_ROWS:
-        # Rows at even steps of the cumulative weight stand in for them all. They are taken in the
-        # order of their hashes, which no pattern in the user's order can follow.
-        order = jnp.argsort(label_rows(cleaned.x))
-        steps = (jnp.arange(_MOST_ROWS, dtype=w.dtype) + 0.5) / _MOST_ROWS
-        chosen = order[jnp.searchsorted(cumulative(stop_gradient(w)[order]), steps)]
-        w = jnp.full_like(steps, 1 / _MOST_ROWS)
-    logs = log_held_out(chosen, copies, model, cleaned)
-    return _finished(
-        probs, _quantiles(probs, logs, w, _draw(copies, model, cleaned), model.d), cleaned
-    )
+    w = cleaned.w if len(cleaned.w) == len(logs) else jnp.full_like(logs, 1 / len(logs))
+    levels = _quantiles(probs, logs, w, _draw(copies, model, cleaned), model.d)
+    return _finished(probs, levels - error, cleaned)
 
 
 @compiled()

@@ -61,7 +61,7 @@ def _gridded_density(points: Array, model: Model, *, log: bool) -> tuple[Array, 
 def gridded_log_sum(
     y: Array, less: Array | float, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
-    """log f̂ on the working scale, with `less` taken off in the lattice's unit; and if it is unsure."""
+    """log(f̂ − less) on the working scale, with `less` in `log_unit`; and whether it is unsure."""
     (sums, error), unit = gridded.densities(y, model, cleaned), gridded.log_unit(model, cleaned)
     if (wide := gridded.wide_parts(model)) is not None:
         sums += jnp.exp(_sum_at(y, None, wide, cleaned, log=True) - unit)
@@ -84,7 +84,9 @@ def _usable(points: Array, model: Model, cleaned: Cleaned) -> tuple[Array, Array
 
 
 def _question(*, log: bool) -> Question:
-    return Question(*(functools.partial(f, log=log) for f in (density, _gridded_density)))
+    return Question(
+        functools.partial(density, log=log), functools.partial(_gridded_density, log=log)
+    )
 
 
 DENSITY, LOG_DENSITY = _question(log=False), _question(log=True)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxkde._density.area import Table, blurred, misses_the_mass, unless_wrong
 from jaxkde._density.extent import MARGIN, default_limits, default_size
 from jaxkde._density.grid import Grid
 from jaxkde._density.ladder import over_rungs
@@ -42,27 +43,43 @@ def make_grid(
     node_cost = model.pair_cost * len(model.sample.rows) if exact else FAST_COST
     padded = standard_shape(shape, node_cost, (model, sides))
 
-    box, ends, spacing, resolved, ok = _place(
-        model, sides, count, constant(frame.origin), MARGIN, is_open=is_open
-    )
-    if not is_traced(resolved) and not resolved:
-        raise ValueError(
-            f"{box.dtype} cannot tell this grid's nodes apart so far from zero; centre the data, "
-            "enable jax_enable_x64, or ask for fewer nodes."
+    def tabulate(model: Model, sides: Numeric, *, is_open: bool) -> Table:
+        origin = constant(frame.origin)
+        box, ends, spacing, resolved, ok = _place(
+            model, sides, count, origin, MARGIN, is_open=is_open
         )
+        if not is_traced(resolved) and not resolved:
+            raise ValueError(
+                f"{box.dtype} cannot tell this grid's nodes apart so far from zero; centre the "
+                "data, enable jax_enable_x64, or ask for fewer nodes."
+            )
+        if exact:
+            return Table(_exactly(model, box, count, ok, size=padded), box, ends, spacing)
+        values = over_rungs(lambda rung: _quickly(rung, box, count, ok, padded), model, padded)
+        return Table(values, box, ends, spacing)
 
-    def quickly(model: Model) -> Array:
-        # Each route is compiled apart, so that an eager call waits only for the one that it takes.
-        args = model, box, count, ok
-        values, narrow, neither = _by_fft(*args, size=padded)
-        values = cond_any(narrow, lambda: _by_stamping(*args, size=padded), values)
-        return cond_any(neither, lambda: _exactly(*args, size=padded), values)
+    table = own = tabulate(model, sides, is_open=is_open)
 
-    if exact:
-        values = _exactly(model, box, count, ok, size=padded)
-    else:
-        values = over_rungs(quickly, model, padded)
-    return Grid(_axes(on_host(ends), shape, frame), trim(values, shape), box, frame, spacing)
+    def with_wider_kernels() -> Table:
+        wide, box = blurred(model, own.box, sides, count)
+        # `interpolate` must not take these values for the density's own.
+        table = tabulate(wide, box, is_open=False)._replace(
+            spacing=np.full(model.d, np.inf, box.dtype)
+        )
+        return unless_wrong(table, misses_the_mass(table, model, count))
+
+    if size is None:
+        table = cond_any(misses_the_mass(own, model, count), with_wider_kernels, own)
+    axes = _axes(on_host(table.ends), shape, frame)
+    return Grid(axes, trim(table.values, shape), table.box, frame, to_device(table.spacing))
+
+
+def _quickly(model: Model, box: Array, count: Numeric, ok: Array, size: tuple[int, ...]) -> Array:
+    # Each route is compiled apart, so that an eager call waits only for the one that it takes.
+    args = model, box, count, ok
+    values, narrow, neither = _by_fft(*args, size=size)
+    values = cond_any(narrow, lambda: _by_stamping(*args, size=size), values)
+    return cond_any(neither, lambda: _exactly(*args, size=size), values)
 
 
 def place_limits(model: Model, frame: Frame, limits: BoxLike, reach: float) -> np.ndarray:

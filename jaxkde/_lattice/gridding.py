@@ -36,7 +36,7 @@ _DESIGNS = {
     4: Design(7 / 16, 0.155, 10, 6e-6, 1.8e-6, 8e-5),
     8: Design(5 / 16, 0.15, 20, 4e-11, 4e-13, 8e-10),
 }
-# The second Gaussian reaches at least so many nodes. Beyond, a row adds under this much of its peak.
+# The second Gaussian reaches at least so many nodes. Beyond, a term is under this.
 _BAND, _NEGLIGIBLE = 32, 1e-20
 # Rows are added to a blank lattice so many at a time, since equal terms all round the same way.
 _CHUNK = {1: 2**11, 2: 2**13, 3: 2**14}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxkde._density.auto import tolerance
 from jaxkde._density.evaluate import ask
 from jaxkde._density.kernels import kernels_of
 from jaxkde._density.model import Model
@@ -80,7 +81,11 @@ class _Landscape:
 
 def find_modes(model: Model, frame: Frame) -> Modes:
     land = _Landscape(model)
-    u, logs = _climb(land, *_starts(land))
+    u, scales = _starts(land)
+    # Most climbs join others on the way up. A lattice takes them that far, but is too rough to end.
+    if error := tolerance(model, len(u)):
+        u, _, scales = _climb(land, u, scales, error)
+    u, logs, _ = _climb(land, u, scales)
     order = np.argsort(-logs, kind="stable")
     u, logs = u[order], logs[order]
     peaks = _stand_apart(land, u, logs)
@@ -111,20 +116,26 @@ def _cells(u: np.ndarray, scales: np.ndarray, side: float) -> Any:
     return np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], True, True)[1:]
 
 
-def _climb(land: _Landscape, u: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first step is mean shift's. Later ones get their length from a secant of the slope."""
-    (logs, slope), rate = land.at(u), scales**2
+def _climb(
+    land: _Landscape, u: np.ndarray, scales: np.ndarray, error: float = 0.0
+) -> tuple[np.ndarray, ...]:
+    """The first step is mean shift's. Later ones get their length from a secant of the slope.
+
+    With an `error`, it takes sums from a lattice, and stops once that is no longer faster.
+    """
+    method = "auto" if error else "exact"
+    (logs, slope), rate = land.at(u, method), scales**2
     climbing, joined = np.isfinite(logs), np.zeros(len(u), bool)
     noise = 8 * float(np.finfo(land.model.bandwidth.dtype).eps)
     for _ in range(_MOST_STEPS):
-        if len(k := np.flatnonzero(climbing)) == 0:
+        if len(k := np.flatnonzero(climbing)) == 0 or (error and not tolerance(land.model, len(k))):
             break
         steepness = np.maximum(np.linalg.norm(slope[k], axis=1), 1e-100)
         rate[k] = np.minimum(rate[k], _LONGEST * scales[k] / steepness)
         trial = land.whiten(land.place(u[k] + rate[k, None] * slope[k]))
-        step, (new_logs, new_slope) = trial - u[k], land.at(trial)
+        step, (new_logs, new_slope) = trial - u[k], land.at(trial, method)
         squared, bend = (step**2).sum(1), (step * (slope[k] - new_slope)).sum(1)
-        better = new_logs >= logs[k] - noise * (1 + np.abs(logs[k]))
+        better = new_logs >= logs[k] - noise * (1 + np.abs(logs[k])) - error
         secant = np.minimum(squared / np.maximum(bend, 1e-100), 4 * rate[k])
         rate[k] = np.where(better, secant, rate[k] / 4)
         moved = k[better]
@@ -135,7 +146,7 @@ def _climb(land: _Landscape, u: np.ndarray, scales: np.ndarray) -> tuple[np.ndar
         others = np.delete(k, _cells(u[k], scales[k], _JOINED)[0])
         climbing[others], joined[others] = False, True
     found = ~joined & np.isfinite(logs)
-    return u[found], logs[found]
+    return u[found], logs[found], scales[found]
 
 
 def _stand_apart(land: _Landscape, u: np.ndarray, logs: np.ndarray) -> np.ndarray:

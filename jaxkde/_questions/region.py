@@ -12,10 +12,11 @@ from jax.lax import stop_gradient
 
 from jaxkde._columns.axes import Axis, Logit
 from jaxkde._density import mesh
+from jaxkde._density.auto import answer, tolerance
 from jaxkde._density.draw import draw
 from jaxkde._density.evaluate import log_density
 from jaxkde._density.model import Model
-from jaxkde._density.pdf import density
+from jaxkde._density.pdf import LOG_DENSITY
 from jaxkde._engines.spectrum import MOST_DIMENSIONS
 from jaxkde._inputs.arrays import ArrayLike, cast, on_host, to_device
 from jaxkde._inputs.frame import Frame, check_single, read_points
@@ -48,8 +49,11 @@ class Region:
 
     def contains(self, points: ArrayLike) -> Array:
         """Whether each point is inside. A NaN point is not."""
-        logs = on_host(log_density(read_points(points, self._frame), self._model))
-        inside = (logs >= on_host(self.log_level)) & (logs > -np.inf)
+        y = read_points(points, self._frame)
+        logs = on_host(log_density(y, self._model))
+        # Where the density is flat, or on an atom, a lattice's error must not decide.
+        level = on_host(self.log_level) - tolerance(self._model, math.prod(y.shape[:-1]))
+        inside = (logs >= level) & (logs > -np.inf)
         return to_device(np.asarray(inside) if isinstance(inside, np.generic) else inside)
 
     @property
@@ -132,7 +136,7 @@ def _volume(model: Model, log_level: Array, *, count: int) -> Array:
     widening = jnp.sqrt(jnp.maximum(depth / 2, 1)) if model.kernel == GAUSSIAN else 1.2
     wider = dataclasses.replace(fixed.widened(widening), kernel=GAUSSIAN, atoms=None)
     draws = draw(jax.random.key(0), wider, count=count)
-    logs, proposed = (density(draws, m, log=True) for m in (model, wider))
+    logs, proposed = (answer(LOG_DENSITY, draws, m) for m in (model, wider))
     above = jnp.where(logs == -jnp.inf, -jnp.inf, logs - log_level)
     soft = jax.nn.sigmoid(jnp.clip(above / _SOFTNESS, -30, 30))
     inside = (above >= 0) + (soft - stop_gradient(soft))

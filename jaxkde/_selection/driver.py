@@ -25,8 +25,8 @@ from jaxkde._selection.plan import Plan
 from jaxkde._selection.result import Status, first_of
 
 # With more weight than this wrapped around a lattice, a minimum counts only once another lattice
-# agrees with it to within a factor. If none do, their errors are noise, and the mean of their minima
-# counts if its standard error is small. An error of 5% in the width adds under 1% to the MISE.
+# agrees with it to within a factor. If none do, the mean of their minima counts, if its standard
+# error is small. An error of 5% in the width adds under 1% to the MISE.
 _HARMLESS_WEIGHT, _AGREEMENT, _MOST_LATTICES, _STANDARD_ERROR = 1e-3, 1.015, 12, 0.05
 
 
