@@ -123,17 +123,24 @@ def scattered(report: Report, size: Size) -> None:
     n = max(size(10**6), 8192)
     for d, nodes in (1, 1024), (2, 256), (3, 128):
         y, x, h = normal(n, d, 1), normal(n, d), n ** (-1 / (d + 4))
-        timings = report.race(
-            f'`pdf(method="fft")`, n = m = {n:,}, d = {d}',
-            functools.partial(jaxkde.pdf, y, x, h, method="fft"),
-            {"KDEpy, interpolated": functools.partial(peers.kdepy_pdf, y, x, h, nodes)},
-            tolerance=0.05,
-        )
-        exact = jaxkde.pdf(y[:2000], x, h)
-        errors = {name: difference(t.result[:2000], exact) for name, t in timings.items()}
-        report.require(errors["jaxkde"] < 1e-3, f"pdf by FFT is off by {errors['jaxkde']:.2g}")
-        shown = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
-        report.fact(f"that {d}-D `pdf`'s largest error at 2,000 points, over the peak", shown)
+        calls = {m: functools.partial(jaxkde.pdf, y, x, h, method=m) for m in ("auto", "fft")}
+        rivals = {
+            'jaxkde, `method="fft"`': lambda calls=calls: calls["fft"],
+            "KDEpy, interpolated": functools.partial(peers.kdepy_pdf, y, x, h, nodes),
+        }
+        timings = report.race(f"`pdf`, n = m = {n:,}, d = {d}", calls["auto"], rivals, 0.05)
+        exact = jaxkde.pdf(y[:2000], x, h, method="exact")
+        auto, fft, kdepy = (np.asarray(timing.result[:2000]) for timing in timings.values())
+        errors = [np.abs(values / exact - 1).max() for values in (auto, fft, kdepy)]
+        report.require(errors[0] < 1e-4, f"pdf is off by {errors[0]:.2g}")
+        report.require(difference(fft, exact) < 1e-3, "pdf by FFT is off by over 0.1% of the peak")
+        shown = ", ".join(f"{error:.0e}" for error in errors)
+        report.fact(f"largest relative error at 2,000 points, d = {d}: default, FFT, KDEpy", shown)
+    sizes = {k: peers.jitted(jaxkde.pdf, normal(k, 2, 1), normal(k, 2), 0.1) for k in (n // 10, n)}
+    small, large = race(sizes).values()
+    report.fact(
+        f"`pdf` at n = m = {n:,} over a tenth of that, d = 2", f"{large.warm / small.warm:.1f}×"
+    )
 
 
 def criterion(report: Report, size: Size) -> None:
@@ -322,7 +329,7 @@ def grid(report: Report, size: Size) -> None:
         some = (slice(nodes // 4, -nodes // 4, 2 ** (d + 1)),) * d
         with jax.enable_x64():
             points = np.stack(np.meshgrid(*[np.linspace(-6, 6, nodes)] * d, indexing="ij"), -1)
-            exact = np.asarray(jaxkde.pdf(points[some], data.astype(float), h))
+            exact = np.asarray(jaxkde.pdf(points[some], data.astype(float), h, method="exact"))
         errors = [f"{name} {difference(t.result[some], exact):.1e}" for name, t in timings.items()]
         report.fact(f"that {d}-D grid's largest error, over the peak density", ", ".join(errors))
 
@@ -406,7 +413,7 @@ def accelerator(report: Report, size: Size) -> None:
     n, many = size(10**6), size(10**8)
     x = normal(n, 2)
     calls = {
-        "pdf": peers.jitted(jaxkde.pdf, normal(n, 2, 1), x, 0.1),
+        "pdf": peers.jitted(functools.partial(jaxkde.pdf, method="exact"), normal(n, 2, 1), x, 0.1),
         "lscv": peers.jitted(
             jax.value_and_grad(jaxkde.lscv, 1), x, np.eye(2, dtype=np.float32) / 100
         ),
@@ -415,7 +422,7 @@ def accelerator(report: Report, size: Size) -> None:
         ),
     }
     pdf, lscv, select = race(calls, rounds=3).values()
-    report.fact(f"`pdf`, n = m = {n:,}, d = 2", f"{float(n) ** 2 / pdf.warm:.2e} pairs/s")
+    report.fact(f"exact `pdf`, n = m = {n:,}, d = 2", f"{float(n) ** 2 / pdf.warm:.2e} pairs/s")
     report.fact(f"exact `lscv` and its gradient, n = {n:,}", seconds(lscv.warm))
     report.fact(f"full-H FFT selection, n = {many:,}", seconds(select.warm))
     error = difference(lscv.result[0], jaxkde.lscv(x, 0.1, method="fft"))

@@ -95,8 +95,8 @@ def batches() -> Iterator[Row]:
 
 def tiles() -> Iterator[Row]:
     sums = {
-        "pdf": lambda y, x, H: jaxkde.pdf(y, x, H).sum(),
-        "logpdf": lambda y, x, H: jaxkde.logpdf(y, x, H).sum(),
+        "pdf": lambda y, x, H: jaxkde.pdf(y, x, H, method="exact").sum(),
+        "logpdf": lambda y, x, H: jaxkde.logpdf(y, x, H, method="exact").sum(),
         "lscv": lambda y, x, H: jaxkde.lscv(x, H),
     }
     for n, d in (12_000, 2), (30_000, 8):  # XLA decides by the size of a tile, too.
@@ -125,13 +125,20 @@ def binning() -> Iterator[Row]:
         yield f"scatters without native atomic adds in a grid, d = {d}", slow, 0
 
 
+def lattices() -> Iterator[Row]:
+    for d in 1, 2, 3:
+        slope = jax.grad(lambda y, x: jaxkde.logpdf(y, x, 0.1).sum(), (0, 1))
+        gigabytes = build(slope, (10**6, d), (10**6, d)).memory_analysis().temp_size_in_bytes / 1e9
+        yield f"GB for the gradient of `logpdf` at a million rows and points, d = {d}", gigabytes, 4
+
+
 def _with_fusions(bodies: dict[str, str], name: str) -> str:
     called = re.findall(r"calls=%([\w.-]+)", bodies[name])
     text = bodies[name] + "".join(bodies[callee] for callee in called)
     return " ".join(re.findall(r"constant\((\d+)\)", text))
 
 
-CHECKS = {check.__name__: check for check in (batches, tiles, steps, binning)}
+CHECKS = {check.__name__: check for check in (batches, tiles, steps, binning, lattices)}
 
 
 def main() -> None:

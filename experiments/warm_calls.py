@@ -35,6 +35,20 @@ def sums(function: Callable[..., Any], d: int, n: int = 16_384) -> Call:
     return jitted(function, normal(n, d, 1), normal(n, d), n ** (-1 / (d + 4)))
 
 
+SHAPES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "normal": lambda x: x,
+    "lognormal": np.exp,
+    "distant clusters": lambda x: x + np.float32(440) * (np.arange(len(x)) % 2 == 0)[:, None],
+}
+
+
+def at_every_row(d: int, shape: str, *, left_out: bool, n: int = 100_000) -> Call:
+    """The clusters are 3,000 bandwidths apart."""
+    y, x = (SHAPES[shape](normal(n, d, seed)) for seed in (1, 0))
+    h = 0.05 if shape == "lognormal" else n ** (-1 / (d + 4))
+    return lambda: jaxkde.loo_logpdf(x, h) if left_out else jaxkde.logpdf(y, x, h)
+
+
 def lscv(d: int) -> Call:
     return jitted(jax.value_and_grad(jaxkde.lscv, 1), normal(8192, d), np.eye(d, dtype="f") / 2)
 
@@ -68,6 +82,16 @@ WORK: dict[str, Callable[[], Call]] = {
     "`pdf`, d = 8": lambda: sums(jaxkde.pdf, 8),
     "`logpdf`": lambda: sums(jaxkde.logpdf, 2),
     "its gradient": lambda: sums(jax.grad(lambda *a: jaxkde.logpdf(*a).sum(), 1), 2),
+    **{
+        f"`{name}`, n = 100,000, d = {d}, {shape}": functools.partial(
+            at_every_row, d, shape, left_out=name == "loo_logpdf"
+        )
+        for d, shape in [(1, "normal"), (3, "normal"), *((2, shape) for shape in SHAPES)]
+        for name in ("logpdf", "loo_logpdf")
+    },
+    "`quantile`, n = 1,000,000, 100 levels": lambda: fitted(
+        10**6, 1, lambda kde: kde.quantile(np.linspace(0.005, 0.995, 100))
+    ),
     "`lscv`, d = 2": lambda: lscv(2),
     "`lscv`, d = 5": lambda: lscv(5),
     "exact selection, n = 2,000": lambda: selection(normal(2000, 2), "exact"),

@@ -50,9 +50,10 @@ def lattice_pays(model: Model, m: int) -> bool:
     n, plain = len(model.sample.rows), model.kernel == GAUSSIAN and model.sample.scales is None
     if not (plain and model.suits_a_lattice and n * m > _FEWEST_PAIRS):
         return False
-    # In parts, each of a few lattices does the work of one.
-    lattices = (1 if model.blocks is None else 4) * 2 ** len(model.sample.bounded)
-    return lattices * windows.cost(n, m, model.d, model.bandwidth.dtype) < model.pair_cost * n * m
+    lattices, images = 1 if model.blocks is None else 4, 2 ** len(model.sample.bounded)
+    work = lattices * windows.cost(n, images * m, model.d, model.bandwidth.dtype)
+    # An exact sum in float64 takes about four times as long.
+    return work < model.pair_cost * (model.bandwidth.dtype.itemsize / 4) ** 2 * n * m
 
 
 def tolerance(model: Model, m: int) -> float:

@@ -72,7 +72,9 @@ def densities(y: Array, model: Model, cleaned: Cleaned) -> Array:
         def ask(read: Read) -> Array:
             return part.folded(lambda image: read(part.whiten(image(y)))).at[1].add(part.unfolded)
 
-        sums = over_windows(part.whiten(part.x), part.w, part.whiten(y), ask)
+        sums = over_windows(
+            part.whiten(part.x), part.w, part.whiten(y), ask, whole=part.row is None
+        )
         return sums * jnp.exp(log_peak(part.factor) - log_unit(model, cleaned))
 
     return _over_parts(of_part, model, cleaned)
@@ -109,7 +111,7 @@ def masses(y: Array, model: Model, cleaned: Cleaned, *, upper: bool) -> Array:
             return part.folded(of_image).at[1].add(part.unfolded)
 
         u, v = (side * part.whiten(x) for x in (part.x, at))
-        return over_windows(u, w, v, ask, cumulative=True)[:, : len(y)]
+        return over_windows(u, w, v, ask, whole=False, cumulative=True)[:, : len(y)]
 
     return _over_parts(of_part, model, cleaned)
 

@@ -40,7 +40,7 @@ _DESIGNS = {
 _BAND, _NEGLIGIBLE = 32, 1e-20
 # Rows are added to a blank lattice so many at a time, since equal terms all round the same way.
 _CHUNK = {1: 2**11, 2: 2**13, 3: 2**14}
-_READ = 2**19  # Nodes at a time, which stay in the cache.
+_READ = 2**20  # Nodes at a time, which stay in the cache.
 
 
 def design_for(dtype: Any) -> Design:

@@ -26,8 +26,11 @@ _MARGIN = 10.0
 _FURTHEST = 2**20
 # The sides that a window may have, in nodes.
 _SIZES = {1: (4096,), 2: (256, 384, 512), 3: (96, 128)}
-# In pairs: the work for each node of a stencil, and for each node of a window.
-_STENCIL_COST, _NODE_COST = 3, 64
+# In pairs: the work to spread onto a node, and to read one; for a row or a point; and for each node
+# of a window.
+_SPREAD_COST, _READ_COST, _ITEM_COST, _NODE_COST = 7, 2.5, 150, 200
+# Exact sums that skip tiles take about this share of the time of all pairs. Windows must take less.
+_SKIPPING = 1 / 4
 
 Read = Callable[
     [Array], Array
@@ -42,21 +45,33 @@ class _Plan(NamedTuple):
     done: Array
 
 
-def cost(n: int, m: int, d: int, dtype: Any) -> int:
+def cost(n: int, m: int, d: int, dtype: Any) -> float:
     """Of one window, in pairs."""
-    return _stencil_cost(n + m, d, dtype) + _NODE_COST * _size(n + m, d, dtype) ** d
+    return _stencil_cost(n, m, d, dtype) + _NODE_COST * _size(n, m, d, dtype) ** d
 
 
 def over_windows(
-    u: Array, w: Array, v: Array, ask: Callable[[Read], Array], *, cumulative: bool = False
+    u: Array,
+    w: Array,
+    v: Array,
+    ask: Callable[[Read], Array],
+    *,
+    whole: bool,
+    cumulative: bool = False,
 ) -> Array:
     """`ask(read)` for the rows (u, w), with each of the points v taken from its own window.
 
     Its result has the points on its last axis. It may read elsewhere, such as at mirror images.
+    If these are the `whole` of the rows and `MANY` points get no window, it is all zeros.
     """
     (d, n), m, (least, most) = u.shape, v.shape[1], extent(u, w)
-    size = _size(n + m, d, u.dtype)
-    plan = _place(least, most, stop_gradient(v), size, cost(n, m, d, u.dtype) / n)
+    size, fewest = _size(n, m, d, u.dtype), cost(n, m, d, u.dtype) / n
+    plan = _place(least, most, stop_gradient(v), size, fewest)
+    in_vain = plan.unserved.sum() > max(MANY * m, fewest)
+    window, count = (
+        jnp.where(in_vain, 0, plan.window),
+        jnp.where(in_vain, int(not whole), plan.count),
+    )
 
     def answer(k: Array) -> Array:
         lattice = gridding.smooth(u, w, plan.origins[k], size, cumulative=cumulative)
@@ -68,16 +83,16 @@ def over_windows(
             most_sum = stop_gradient(lattice.mass * jnp.exp(-(beyond**2).sum(0) / 2))
             return jnp.stack([sums, jnp.where(sums == 0, jnp.minimum(error, most_sum), error)])
 
-        return jnp.where((plan.window == k)[None], ask(read), 0)
+        return jnp.where((window == k)[None], ask(read), 0)
 
-    return up_to(plan.count, answer)
+    return up_to(count, answer)
 
 
 def _place(least: Array, most: Array, v: Array, size: int, fewest: float) -> _Plan:
     """The first window serves any point that no other does. Another needs the `fewest` points."""
     design, m = gridding.design_for(v.dtype), v.shape[1]
     t, least, most = (x / design.step for x in (v, least[:, None], most[:, None]))
-    margin = _MARGIN / design.step
+    margin, allowed = _MARGIN / design.step, min(_SKIPPING * m / fewest, _MOST_WINDOWS)
 
     def add(plan: _Plan) -> _Plan:
         seed, share = _busiest(t, plan.unserved, size / 2)
@@ -93,18 +108,14 @@ def _place(least: Array, most: Array, v: Array, size: int, fewest: float) -> _Pl
         pays = (plan.count == 0) | (share > fewest)
         served = plan.unserved & (above & below).all(0) & pays
         unserved, count = plan.unserved & ~served, plan.count + pays
-        done = ~served.any() | (unserved.sum() <= fewest) | (count == _MOST_WINDOWS)
+        done = ~served.any() | (unserved.sum() <= fewest) | (count >= allowed)
         origins = plan.origins.at[plan.count].set(origin[:, 0])
         return _Plan(origins, count, jnp.where(served, plan.count, plan.window), unserved, done)
 
     in_reach = ((t > least - margin) & (t < most + margin)).all(0)
     origins, zero = jnp.zeros((_MOST_WINDOWS, len(v)), v.dtype), jnp.zeros((), jnp.int32)
     plan = _Plan(origins, zero, jnp.zeros(m, jnp.int32), in_reach, jnp.array(False))
-    plan = jax.lax.while_loop(lambda plan: ~plan.done, add, plan)
-    in_vain = plan.unserved.sum() > max(MANY * m, fewest)
-    return plan._replace(
-        count=jnp.where(in_vain, 1, plan.count), window=jnp.where(in_vain, 0, plan.window)
-    )
+    return jax.lax.while_loop(lambda plan: ~plan.done, add, plan)
 
 
 def _busiest(t: Array, unserved: Array, radius: float) -> tuple[Array, Array]:
@@ -120,11 +131,12 @@ def _busiest(t: Array, unserved: Array, radius: float) -> tuple[Array, Array]:
     return picks[:, around.argmax(), None], around.max()
 
 
-def _stencil_cost(items: int, d: int, dtype: Any) -> int:
-    return _STENCIL_COST * items * (gridding.design_for(dtype).width ** d + 32)
+def _stencil_cost(n: int, m: int, d: int, dtype: Any) -> float:
+    nodes = gridding.design_for(dtype).width ** d
+    return nodes * (_SPREAD_COST * n + _READ_COST * m) + _ITEM_COST * (n + m)
 
 
-def _size(items: int, d: int, dtype: Any) -> int:
-    """The largest whose smoothing costs less than its stencils do."""
-    work = _stencil_cost(items, d, dtype)
+def _size(n: int, m: int, d: int, dtype: Any) -> int:
+    """The largest whose smoothing costs at most half of what its stencils do."""
+    work = _stencil_cost(n, m, d, dtype)
     return max((s for s in _SIZES[d] if _NODE_COST * s**d <= work / 2), default=_SIZES[d][0])
