@@ -60,7 +60,7 @@ class _Part:
         return image_counts(self.bounds, _REACH * deviations(self.factor))
 
 
-def log_unit(model: Model, cleaned: Cleaned) -> Array:
+def log_unit(cleaned: Cleaned) -> Array:
     """Of the densities here, which keeps them in range: the peak of a kernel with the one H."""
     return stop_gradient(log_peak(cleaned.factor))
 
@@ -75,7 +75,7 @@ def densities(y: Array, model: Model, cleaned: Cleaned) -> Array:
         sums = over_windows(
             part.whiten(part.x), part.w, part.whiten(y), ask, whole=part.row is None
         )
-        return sums * jnp.exp(log_peak(part.factor) - log_unit(model, cleaned))
+        return sums * jnp.exp(log_peak(part.factor) - log_unit(cleaned))
 
     return _over_parts(of_part, model, cleaned)
 
@@ -86,7 +86,7 @@ def own_densities(model: Model, cleaned: Cleaned) -> Array:
     def of_part(part: _Part) -> Array:
         y, u = cleaned.x if part.row is None else cleaned.x[:, part.row], part.whiten(part.x)
         terms = part.folded(lambda image: jnp.exp(-((part.whiten(image(y)) - u) ** 2).sum(0) / 2))
-        terms *= part.w * jnp.exp(log_peak(part.factor) - log_unit(model, cleaned))
+        terms *= part.w * jnp.exp(log_peak(part.factor) - log_unit(cleaned))
         return terms if part.row is None else jnp.zeros_like(cleaned.w).at[part.row].add(terms)
 
     return _over_parts(of_part, model, cleaned)

@@ -62,12 +62,28 @@ def gridded_log_sum(
     y: Array, less: Array | float, model: Model, cleaned: Cleaned
 ) -> tuple[Array, Array]:
     """log(f̂ − less) on the working scale, with `less` in `log_unit`; and whether it is unsure."""
-    (sums, error), unit = gridded.densities(y, model, cleaned), gridded.log_unit(model, cleaned)
-    if (wide := gridded.wide_parts(model)) is not None:
-        sums += jnp.exp(_sum_at(y, None, wide, cleaned, log=True) - unit)
+    sums, error = _gridded_sums(y, model, cleaned)
     unsure = is_unsure(sums - less, error)
-    logs = jnp.log(jnp.where(unsure, 1, sums - less)) + unit
+    logs = jnp.log(jnp.where(unsure, 1, sums - less)) + gridded.log_unit(cleaned)
     return logs * poison(cleaned.ok, logs.dtype), unsure
+
+
+def _gridded_sums(y: Array, model: Model, cleaned: Cleaned) -> tuple[Array, Array]:
+    sums, error = gridded.densities(y, model, cleaned)
+    if (wide := gridded.wide_parts(model)) is not None:
+        sums += jnp.exp(_sum_at(y, None, wide, cleaned, log=True) - gridded.log_unit(cleaned))
+    # The derivatives of a smaller sum's log would overflow.
+    return sums, error + jnp.finfo(error.dtype).tiny ** 0.5
+
+
+def gridded_picture(points: Array, model: Model) -> tuple[Array, Array]:
+    """f̂ at points (m, d), and whether any error may be large beside the greatest value."""
+    cleaned = model.cleaned(points)
+    y, at, usable = _usable(points, model, cleaned)
+    sums, error = _gridded_sums(at, model, cleaned)
+    root = jnp.exp(gridded.log_unit(cleaned) / 2) * poison(cleaned.ok, sums.dtype)
+    value = jnp.where(usable, model.in_users_units(sums * root * root, at), 0)
+    return value + nan_where_missing(y), (is_unsure(sums.max(), error) & usable).any() & cleaned.ok
 
 
 def _usable(points: Array, model: Model, cleaned: Cleaned) -> tuple[Array, Array, Array]:

@@ -1,4 +1,4 @@
-"""The density at the nodes of a regular grid, by the quickest of three routes."""
+"""The density at the nodes of a regular grid, by the quickest route."""
 
 import math
 import numbers
@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxkde._density.area import Table, blurred, misses_the_mass, unless_wrong
+from jaxkde._density.auto import lattice_pays
 from jaxkde._density.extent import MARGIN, default_limits, default_size
 from jaxkde._density.grid import Grid
 from jaxkde._density.ladder import over_rungs
 from jaxkde._density.model import FEW_PAIRS, Model
-from jaxkde._density.pdf import density
+from jaxkde._density.pdf import density, gridded_picture
 from jaxkde._inputs.arrays import cast, inspect, on_host, to_device
 from jaxkde._inputs.box import Box, BoxLike, read_box
 from jaxkde._inputs.frame import Frame
@@ -39,6 +40,8 @@ def make_grid(
     shape, (sides, is_open) = _read_size(size, model.d), read_limits(limits, model, frame)
     n, count = len(model.sample.rows), np.array(shape, np.int32)
     exact = not model.suits_a_lattice or n * math.prod(shape) <= model.few_pairs
+    # The FFT would take a lattice for each block of kernels. In 3-D that costs as much as this.
+    gridded = model.blocks is not None and model.d < 3 and lattice_pays(model, math.prod(shape))
     model = model.padded(math.prod(shape) if exact else FAST_COST, sides)
     node_cost = model.pair_cost * len(model.sample.rows) if exact else FAST_COST
     padded = standard_shape(shape, node_cost, (model, sides))
@@ -53,9 +56,16 @@ def make_grid(
                 f"{box.dtype} cannot tell this grid's nodes apart so far from zero; centre the "
                 "data, enable jax_enable_x64, or ask for fewer nodes."
             )
-        if exact:
-            return Table(_exactly(model, box, count, ok, size=padded), box, ends, spacing)
-        values = over_rungs(lambda rung: _quickly(rung, box, count, ok, padded), model, padded)
+
+        def usual() -> Array:
+            if exact:
+                return _exactly(model, box, count, ok, size=padded)
+            return over_rungs(lambda rung: _quickly(rung, box, count, ok, padded), model, padded)
+
+        if not gridded:
+            return Table(usual(), box, ends, spacing)
+        values, unsure = _by_gridding(model, box, count, ok, size=padded)
+        values = cond_any(unsure, usual, values)
         return Table(values, box, ends, spacing)
 
     table = own = tabulate(model, sides, is_open=is_open)
@@ -189,8 +199,20 @@ def _by_stamping(
 
 @compiled("size")
 def _exactly(model: Model, box: Array, count: Array, ok: Array, *, size: tuple[int, ...]) -> Array:
+    return density(_nodes(model, box, count, ok, size), model, log=False).reshape(size)
+
+
+@compiled("size")
+def _by_gridding(
+    model: Model, box: Array, count: Array, ok: Array, *, size: tuple[int, ...]
+) -> tuple[Array, Array]:
+    values, unsure = gridded_picture(_nodes(model, box, count, ok, size), model)
+    return values.reshape(size), unsure
+
+
+def _nodes(model: Model, box: Array, count: Array, ok: Array, size: tuple[int, ...]) -> Array:
     points = task_for(model, box, count, size).points(jnp.arange(math.prod(size))).T
-    return density(points * poison(ok, box.dtype), model, log=False).reshape(size)
+    return points * poison(ok, box.dtype)
 
 
 def _rows(model: Model) -> tuple[Array, Array | None]:

@@ -13,7 +13,7 @@ from jaxkde._inputs.sample import Sample
 from jaxkde._kernels import GAUSSIAN
 from jaxkde._numerics.factors import in_units
 from jaxkde._numerics.lanes import choose, cond_any
-from jaxkde._numerics.namespaces import each, factor_and_inverse, is_on_hand, numpy_or_jax
+from jaxkde._numerics.namespaces import each, is_on_hand, numpy_or_jax
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, constant, is_staged
 from jaxkde._parts.search import part_floor, search_parts
@@ -23,7 +23,7 @@ from jaxkde._parts.widths import Searched, Setting, can_shrink, settle
 from jaxkde._selection.plan import Plan, Request
 from jaxkde._selection.search import run_flow
 from jaxkde._survey.growth import MOST_PARTS, PART_ROWS
-from jaxkde._survey.mixture import NORMAL_SPAN
+from jaxkde._survey.mixture import NORMAL_SPAN, log_widths
 from jaxkde._survey.subsample import subsample
 
 # The settings that are tried. The last all but gives the pilot itself.
@@ -88,7 +88,7 @@ def _verdict(
     xp: Any, scores: Numeric, settings: Setting, model: Model, searched: Searched, blank: Split
 ) -> tuple[Setting, Numeric]:
     H = in_units(xp, model.bandwidth, blank.scale.span)
-    best, sizes = scores[1:].argmax(), _log_widths(xp, H, searched.bandwidths)
+    best, sizes = scores[1:].argmax(), _log_ratios(xp, H, searched.bandwidths)
     rippling = searched.shared.pilot.weights @ (sizes > np.log(2)).astype(H.dtype) > _RIPPLING
     pilot_fits = (best == len(scores) - 2) & can_shrink(model).all()
     needed = xp.where(rippling | pilot_fits, -_MOST_LOSS, _LEAST_GAIN * model.d)
@@ -128,13 +128,12 @@ def _likelihood(model: Model, rows: Array, w: Array) -> Array:
 def _as_large_as(xp: Any, split: Split, bandwidth: Numeric) -> Split:
     """With the parts' kernels scaled alike, to the volume of this one as a mean over the rows."""
     own, wide = split.bandwidths[:MOST_PARTS], split.bandwidths[MOST_PARTS:]
-    sizes = _log_widths(xp, in_units(xp, bandwidth, split.scale.span).astype(own.dtype), own)
+    sizes = _log_ratios(xp, in_units(xp, bandwidth, split.scale.span).astype(own.dtype), own)
     own = own * xp.exp(-2 * split.pilot.weights @ sizes)
     return dataclasses.replace(split, bandwidths=xp.concatenate([own, wide]))
 
 
-def _log_widths(xp: Any, H: Numeric, bandwidths: Numeric) -> Numeric:
+def _log_ratios(xp: Any, H: Numeric, bandwidths: Numeric) -> Numeric:
     """The log of each bandwidth's width over that of H, as a mean over directions."""
-    roots = factor_and_inverse(xp, xp.concatenate([H[None], bandwidths]))[0]
-    sizes = xp.log(xp.diagonal(roots, axis1=1, axis2=2)).mean(1)
+    sizes = log_widths(xp, xp.concatenate([H[None], bandwidths]))
     return sizes[1:] - sizes[0]

@@ -13,7 +13,7 @@ from jaxkde._numerics.lanes import cond_any
 from jaxkde._numerics.namespaces import factor_and_inverse, numpy_or_jax, totals, turns
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.columns import on_atoms
-from jaxkde._survey.mixture import SPARE_ROWS, Normals, log_terms, normalise
+from jaxkde._survey.mixture import SPARE_ROWS, Normals, log_terms, log_widths, normalise
 from jaxkde._survey.survey import Survey, observations, pilot_from, table_of
 
 # A share of the anchor. It grows with few rows for each column, where the parts' shapes are noisy.
@@ -75,17 +75,13 @@ def _shortfall(xp: Any, pilot: Normals, anchor: Numeric, n: Numeric) -> Numeric:
     also picks those rows.
     """
 
-    def log_widths(covariances: Numeric) -> Numeric:
-        roots = factor_and_inverse(xp, covariances)[0]
-        return xp.log(xp.diagonal(roots, axis1=1, axis2=2)).mean(1)
-
     w, smoothed = pilot.weights, pilot.covariances + _SMOOTHING * anchor[None]
-    sizes = log_widths(smoothed)
+    sizes = log_widths(xp, smoothed)
     own = 2 * xp.log(xp.where(w > 0, w, 1)) - len(anchor) * sizes  # Each part's own term of ∫f².
     shares = normalise(xp, xp.where(w > 0, own, -np.inf))[0]
     shape = xp.einsum("k,kab->ab", shares * xp.exp(-2 * sizes), smoothed)
     bias = shares @ ((len(anchor) + 2) / xp.maximum(n * w, len(anchor) + 2))
-    return xp.exp(2 * log_widths(shape[None])[0]) * (1 + bias)
+    return xp.exp(2 * log_widths(xp, shape[None])[0]) * (1 + bias)
 
 
 def _as_seen(xp: Any, normals: Normals) -> Numeric:

@@ -63,6 +63,12 @@ def whitened(xp: Any, z: Numeric, normals: Normals) -> tuple[Numeric, Numeric]:
     return inverses @ (z[None] - normals.means[:, :, None]), log_peak
 
 
+def log_widths(xp: Any, covariances: Numeric) -> Numeric:
+    """The log of each one's deviation, as a mean over directions."""
+    roots = factor_and_inverse(xp, covariances)[0]
+    return xp.log(xp.diagonal(roots, axis1=1, axis2=2)).mean(1)
+
+
 def log_terms(xp: Any, z: Numeric, normals: Normals) -> Numeric:
     """(K, n): the log of each weighted normal's density."""
     (u, log_peak), used = whitened(xp, z, normals), normals.weights > np.finfo(z.dtype).eps ** 2
