@@ -10,9 +10,11 @@ from scipy.special import ndtr
 import jaxkde
 from jaxkde._density import auto
 from jaxkde._density.auto import lattice_pays
+from jaxkde._density.cdf import CDF, SF
 from jaxkde._density.pdf import LOG_DENSITY, gridded_picture
 from jaxkde._inputs.frame import read_points
 from jaxkde._lattice import gridding
+from jaxkde._lattice.windows import MANY
 from jaxkde._numerics.loops import up_to
 
 pytestmark = pytest.mark.optimised
@@ -45,11 +47,11 @@ def assert_same_logs(ours, exact):
     assert_allclose(ours, exact, atol=1e-4 if eps > 1e-10 else 1e-9, rtol=4 * eps)
 
 
-def share_unsure(kde, points):
+def share_unsure(kde, points, question=LOG_DENSITY):
     """The control: the lattice is taken, and is itself sure of the other points."""
     assert lattice_pays(kde._model, len(points))
     y = read_points(points, kde._frame)
-    return jax.jit(LOG_DENSITY.gridded)(y, kde._model)[1].mean()
+    return jax.jit(question.gridded)(y, kde._model)[1].mean()
 
 
 @pytest.mark.parametrize("cumulative", [False, True])
@@ -90,6 +92,21 @@ def test_every_point_keeps_its_digits(shape, d, rng):
 def test_distant_clusters_each_get_a_window(rng):
     rows = rng.normal(size=(N, 1)) + 3000 * THIRDS
     assert share_unsure(jaxkde.fit(rows, 0.1), rows) < 0.001
+
+
+@slow
+def test_the_slope_in_the_bandwidth_of_rounded_rows_far_apart(rng):
+    x, y = (
+        np.round(4 * rng.normal(size=(2, 3 * N, 2))) / 4
+        + 600 * (np.arange(3 * N) % 2)[None, :, None]
+    )
+
+    def slope(method):
+        return jax.grad(lambda h: jaxkde.logpdf(y, x, h, method=method).mean())(0.15)
+
+    ours = slope("auto")
+    with jax.enable_x64():  # Exact sums in float32 are 1% off here.
+        assert_allclose(ours, slope("exact"), rtol=1e-3)
 
 
 def test_weights_over_many_orders_of_magnitude(rng):
@@ -170,7 +187,8 @@ def test_both_tails_of_the_distribution(options, rng):
     kde, points = jaxkde.fit(rows, **options), with_far_points(rows[:, None], rng)[:, 0]
     points[63:200] = np.linspace(-1, 0.1, 137)
     assert lattice_pays(kde._model, N)
-    for tail in kde.cdf, kde.sf:
+    for tail, question in (kde.cdf, CDF), (kde.sf, SF):
+        assert share_unsure(kde, rng.choice(rows[rows > 0], N), question) < MANY
         assert_allclose(tail(points), tail(points, method="exact"), rtol=1e-4, atol=1e-35)
 
     p = np.r_[1e-20, np.geomspace(1e-6, 0.5, 300), 1 - np.geomspace(1e-6, 0.5, 300)].astype("f")
@@ -255,3 +273,22 @@ def test_levels_regions_and_modes(rng, monkeypatch):
     for a, b in zip(ours, exact, strict=True):
         assert_allclose(a, b, rtol=3e-4)
     assert not np.array_equal(ours[0], exact[0])
+
+
+@slow
+def test_gradients_beside_an_open_bound_and_a_part_of_no_weight(rng):
+    x = np.float32(rng.lognormal(size=N))
+    far = np.r_[x[1:], np.float32(3e38)]
+    apart = np.c_[x, rng.normal(size=N) + 200 * THIRDS[:, 0] * (1 + x / 100)]
+    kde = jaxkde.fit(apart, adaptive=True)
+
+    def upper_tail(h, method):
+        return jaxkde.fit(x, h, bounds=(0, None)).sf(far, method=method).mean()
+
+    def given(value, method):
+        return kde.conditional(1, value).logpdf(np.tile(x, 2), method=method).mean()
+
+    for function, at in (upper_tail, 0.3), (given, 1.0):
+        assert_allclose(
+            *(jax.grad(function)(at, m) for m in ("auto", "exact")), rtol=1e-3, equal_nan=False
+        )

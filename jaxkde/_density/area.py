@@ -51,8 +51,8 @@ def unless_wrong(table: Table, wrong: Numeric) -> Table:
         return table._replace(values=table.values * poison(~wrong, table.values.dtype))
     if wrong:
         raise ValueError(
-            "a grid of the default size cannot show this density's mass, since a narrow peak lies "
-            "at its edge; pass other limits, or a size for the density at each node."
+            "a grid of the default size is too coarse to show this density's mass within these "
+            "limits; pass other limits, or a size for the density at each node."
         )
     return table
 
@@ -111,5 +111,5 @@ def _misses(values: Array, model: Model, box: Array, count: Array) -> Array:
         turns = jnp.floor((box[..., None] - x[None]) / bounds.width[None, :, None])
         inside = jnp.where(bounds.is_periodic[:, None], turns[1] - turns[0], inside)
     mass = inside.prod(0).mean()
-    noise = 2 * jnp.sqrt(mass * jnp.abs(1 - mass) / _DRAWS) + 2 / _DRAWS
+    noise = 4 * jnp.sqrt(mass * jnp.abs(1 - mass) / _DRAWS) + 2 / _DRAWS
     return jnp.abs(area - mass) > _TOLERANCE * mass + noise

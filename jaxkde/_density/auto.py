@@ -24,7 +24,7 @@ from jaxkde._numerics.tracing import Numeric, constant
 
 # Exact sums of fewer pairs take a few milliseconds, and a lattice takes a second more to compile.
 _FEWEST_PAIRS = 2**25
-_BLOCK = 64  # Points that get exact sums at a time.
+_BLOCK = 64  # The fewest points that get exact sums at a time.
 
 
 class Question(NamedTuple):
@@ -52,7 +52,7 @@ def lattice_pays(model: Model, m: int) -> bool:
         return False
     lattices, images = 1 if model.blocks is None else 4, 2 ** len(model.sample.bounded)
     work = lattices * windows.cost(n, images * m, model.d, model.bandwidth.dtype)
-    # An exact sum in float64 takes about four times as long.
+    # An exact sum is several times slower in float64.
     return work < model.pair_cost * (model.bandwidth.dtype.itemsize / 4) ** 2 * n * m
 
 
@@ -103,14 +103,20 @@ def _mend(
     items: Array, model: Model, more: Any, attempt: Attempt, *, exact: Callable[..., Array]
 ) -> Array:
     m, values, unsure = len(items), attempt.values, attempt.unsure & attempt.few
-    (order,) = jnp.nonzero(unsure, size=_most_mended(m), fill_value=m)
+    # Each turn also adds up all the answers, which must be a small part of its work.
+    most = _most_mended(m)
+    size = min(_BLOCK * max(m // len(model.sample.rows), 1), most)
+    (order,) = jnp.nonzero(unsure, size=most + -most % size, fill_value=m)
+    chosen = items[jnp.where(order < m, order, 0)]
 
     def block(number: Array) -> Array:
-        chosen = jax.lax.dynamic_slice_in_dim(order, number * _BLOCK, _BLOCK)
-        sums = exact(items[jnp.where(chosen < m, chosen, 0)], model, *more)
-        return jnp.zeros_like(values).at[chosen].set(sums, mode="drop")
+        sums = exact(jax.lax.dynamic_slice_in_dim(chosen, number * size, size), model, *more)
+        blank = jnp.zeros_like(sums, shape=(len(order), *sums.shape[1:]))
+        return jax.lax.dynamic_update_slice_in_dim(blank, sums, number * size, 0)
 
-    mended = up_to(-(-unsure.sum() // _BLOCK), block)
+    mended = (
+        jnp.zeros_like(values).at[order].add(up_to(-(-unsure.sum() // size), block), mode="drop")
+    )
     return jnp.where(unsure.reshape(m, *[1] * (values.ndim - 1)), mended, values)
 
 

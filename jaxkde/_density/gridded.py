@@ -5,6 +5,7 @@ part can still be sure of its total.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,10 +19,11 @@ from jaxkde._density.parts import WIDE_PARTS
 from jaxkde._lattice.windows import Read, over_windows
 from jaxkde._numerics.factors import deviations, log_peak, to_factor
 from jaxkde._numerics.loops import up_to
-from jaxkde._numerics.rows import common_offset
+from jaxkde._numerics.rows import common_offset, extent
 
 # In deviations: mirror images are summed this far out, and the rest counts as error.
 _REACH = 8.25
+_FAR = 1e9  # In deviations.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ def densities(y: Array, model: Model, cleaned: Cleaned) -> Array:
             return part.folded(lambda image: read(part.whiten(image(y)))).at[1].add(part.unfolded)
 
         sums = over_windows(
-            part.whiten(part.x), part.w, part.whiten(y), ask, whole=part.row is None
+            part.whiten(part.x), part.w, part.whiten(y), part.factor, ask, whole=part.row is None
         )
         return sums * jnp.exp(log_peak(part.factor) - log_unit(cleaned))
 
@@ -94,24 +96,39 @@ def own_densities(model: Model, cleaned: Cleaned) -> Array:
 
 def masses(y: Array, model: Model, cleaned: Cleaned, *, upper: bool) -> Array:
     """(2, m): the mass off atoms below each y or above it, and a bound on its error."""
-    side = -1 if upper else 1
 
     def of_part(part: _Part) -> Array:
-        w, at = jnp.where(model.on_atoms(part.x)[0], 0, part.w), y[None]
-        if part.bounds is not None:  # The mass is measured from an end, which is one more point.
-            at = jnp.append(at, (part.bounds.high if upper else part.bounds.low)[None], 1)
+        w, at, bounds = jnp.where(model.on_atoms(part.x)[0], 0, part.w), y[None], part.bounds
+        if bounds is not None:  # The mass is measured from an end, which is one more point.
+            at = jnp.append(at, (bounds.high if upper else bounds.low)[None], 1)
+        # An open end is merely far away, so that it has a derivative.
+        far = stop_gradient(_FAR * deviations(part.factor)[:, None])
+        least, most = (end[:, None] for end in extent(part.x, part.w))
+        at = jnp.where(at < least - far, least - far, jnp.where(at > most + far, most + far, at))
 
-        def ask(read: Read) -> Array:
-            def of_image(image: Image) -> Array:
+        def tails(*, above: bool) -> Array:
+            """An image beyond a bound takes that side's tail, where little cancels."""
+            side = -1 if above else 1
+
+            def of_image(read: Read, image: Image) -> Array:
                 sums, error = read(side * part.whiten(image(at)))
-                if part.bounds is None:
+                if bounds is None:
                     return jnp.stack([sums, error])
-                return jnp.stack([image.sign[0] * (sums - sums[-1]), error + error[-1]])
+                unmoved = (image.sign > 0) & (image.shift == 0)
+                beyond = image.shift > jnp.where(image.sign < 0, 2 * bounds.low[None], 0)
+                is_above = jnp.where(unmoved, upper, beyond)
+                mass = image.sign[0] * (1 if above == upper else -1) * (sums - sums[-1])
+                return jnp.where(is_above == above, jnp.stack([mass, error + error[-1]]), 0)
 
-            return part.folded(of_image).at[1].add(part.unfolded)
+            def ask(read: Read) -> Array:
+                return part.folded(functools.partial(of_image, read)).at[1].add(part.unfolded)
 
-        u, v = (side * part.whiten(x) for x in (part.x, at))
-        return over_windows(u, w, v, ask, whole=False, cumulative=True)[:, : len(y)]
+            u, v = (side * part.whiten(x) for x in (part.x, at))
+            return over_windows(u, w, v, part.factor, ask, whole=False, cumulative=True)
+
+        if bounds is None:
+            return tails(above=upper)
+        return (tails(above=False) + tails(above=True))[:, :-1]
 
     return _over_parts(of_part, model, cleaned)
 
@@ -146,7 +163,8 @@ def _over_parts(function: Callable[[_Part], Array], model: Model, cleaned: Clean
         own = parts == parts[lead]
         (chosen,) = jnp.nonzero(own, size=most)
         there = (jnp.arange(most) < own.sum())[:, None] & (blocks.log_weights[chosen] != -jnp.inf)
-        shares = jnp.where(there, jnp.exp(blocks.log_weights[chosen]), 0).ravel().astype(w.dtype)
+        shares = jnp.maximum(jnp.exp(blocks.log_weights[chosen]), jnp.finfo(w.dtype).tiny)
+        shares = jnp.where(there, shares, 0).ravel().astype(w.dtype)
         centres = jnp.where(there[..., None], blocks.centres[chosen], 0).reshape(-1, model.d).T
         centres, factor = centres.astype(w.dtype), to_factor(blocks.bandwidths()[lead], model.d)
         row, centre = blocks.row[chosen].ravel(), common_offset(centres, shares)

@@ -14,6 +14,8 @@ from jax.lax import stop_gradient
 
 from jaxkde._lattice import gridding
 from jaxkde._numerics import chunks
+from jaxkde._numerics.factors import as_matrix, whiten
+from jaxkde._numerics.linalg import dot
 from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.rows import extent
 
@@ -54,6 +56,7 @@ def over_windows(
     u: Array,
     w: Array,
     v: Array,
+    factor: Array,
     ask: Callable[[Read], Array],
     *,
     whole: bool,
@@ -63,6 +66,7 @@ def over_windows(
 
     Its result has the points on its last axis. It may read elsewhere, such as at mirror images.
     If these are the `whole` of the rows and `MANY` points get no window, it is all zeros.
+    Rows and points have been whitened by `factor`.
     """
     (d, n), m, (least, most) = u.shape, v.shape[1], extent(u, w)
     size, fewest = _size(n, m, d, u.dtype), cost(n, m, d, u.dtype) / n
@@ -74,10 +78,15 @@ def over_windows(
     )
 
     def answer(k: Array) -> Array:
-        lattice = gridding.smooth(u, w, plan.origins[k], size, cumulative=cumulative)
+        # A change of bandwidth sweeps a far window's rows across its nodes, which would magnify
+        # the error in their slopes. So the window moves with them. This is 0, with that derivative.
+        middle = (plan.origins[k, :, None] + size / 2) * gridding.design_for(u.dtype).step
+        drift = whiten(factor, dot(as_matrix(stop_gradient(factor)), middle))
+        drift -= stop_gradient(drift)
+        lattice = gridding.smooth(u - drift, w, plan.origins[k], size, cumulative=cumulative)
 
         def read(v: Array) -> Array:
-            sums, error = gridding.read(lattice, v)
+            sums, error = gridding.read(lattice, v - drift)
             # Far beyond every row, the lattice is not needed to tell that a sum is small.
             beyond = jnp.maximum(jnp.maximum(least[:, None] - v, v - most[:, None]), 0)
             most_sum = stop_gradient(lattice.mass * jnp.exp(-(beyond**2).sum(0) / 2))
