@@ -148,7 +148,7 @@ def test_ctrl_c_ends_hours_of_work(call):
 import os, signal, threading, jax, numpy as np, jaxkde
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-long = "jit(_without_copies)", "jit(_descend)", "jit(leave_one_out)"
+long = "jit(_without_copies)", "jit(_descend)", "jit(_exactly)"
 
 def once_compiled(event, seconds, **details):
     if event.endswith("backend_compile_duration") and details["fun_name"] in long:

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxkde._density.draw import draw
+from jaxkde._columns.bounds import fold
+from jaxkde._density.mix import mix
 from jaxkde._density.model import Model
 from jaxkde._inputs.arrays import on_host
-from jaxkde._kernels import GAUSSIAN
-from jaxkde._numerics.factors import sections, to_factor
+from jaxkde._numerics.factors import as_matrix, sections, to_factor
 from jaxkde._numerics.lanes import cond_any
+from jaxkde._numerics.linalg import dot
 from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, constant, is_traced, poison
 
@@ -57,12 +58,24 @@ def unless_wrong(table: Table, wrong: Numeric) -> Table:
     return table
 
 
-@compiled()
 def blurred(model: Model, box: Array, sides: Array, count: Array) -> tuple[Model, Array]:
     """The model with no kernel too narrow for the grid; and limits that hold the wider kernels.
 
     `sides` are the limits that the user gave, and infinite where they are open.
     """
+    widths, box = _blur(model, box, sides, count)
+    if (scales := model.sample.scales) is not None:
+        sample = dataclasses.replace(model.sample, scales=jnp.maximum(scales, widths))
+        return dataclasses.replace(model, sample=sample), box
+    if model.blocks is not None:
+        blocks = dataclasses.replace(model.blocks, covariances=widths)
+        return dataclasses.replace(model, blocks=blocks), box
+    return dataclasses.replace(model, bandwidth=widths), box
+
+
+@compiled()
+def _blur(model: Model, box: Array, sides: Array, count: Array) -> tuple[Array, Array]:
+    """The least scale, the blocks' covariances or the bandwidth; and the limits."""
     last = (count - 1).astype(box.dtype)
     room = _ROOM * (box[1] - box[0]) / jnp.maximum(last - 2 * _ROOM, 2 * _ROOM)
     wider = box + jnp.stack([-room, room])
@@ -76,20 +89,13 @@ def blurred(model: Model, box: Array, sides: Array, count: Array) -> tuple[Model
         return jnp.where(narrow, _BLUR * step, 0)
 
     if (scales := model.sample.scales) is not None:
-        least = (step / model.finest).max() / _SAFE_STEP * scales.min()
-        sample = dataclasses.replace(model.sample, scales=jnp.maximum(scales, least))
-        return dataclasses.replace(model, sample=sample), box
+        return (step / model.finest).max() / _SAFE_STEP * scales.min(), box
     if (blocks := model.blocks) is not None:
-        more = jax.vmap(jnp.diag)((jax.vmap(blur)(blocks.bandwidths()) / blocks.unit[None]) ** 2)
-        blocks = dataclasses.replace(blocks, covariances=blocks.covariances + more)
-        return dataclasses.replace(model, blocks=blocks), box
-    h = model.bandwidth
-    h = (
-        h + jnp.diag(blur(h) ** 2)
-        if h.ndim == 2
-        else jnp.hypot(jnp.broadcast_to(h, model.d), blur(h))
-    )
-    return dataclasses.replace(model, bandwidth=h), box
+        more = jax.vmap(blur)(blocks.bandwidths()) / blocks.unit[None]
+        return blocks.covariances + jax.vmap(jnp.diag)(more**2), box
+    if (h := model.bandwidth).ndim == 2:
+        return h + jnp.diag(blur(h) ** 2), box
+    return jnp.hypot(jnp.broadcast_to(h, model.d), blur(h)), box
 
 
 @compiled()
@@ -104,12 +110,26 @@ def _misses(values: Array, model: Model, box: Array, count: Array) -> Array:
     logs = jnp.log(values.ravel()) - model.log_slope(nodes) + jnp.log(step).sum()
     area = jnp.where((shares > 0) & (values.ravel() > 0), shares * jnp.exp(logs), 0).sum()
 
-    # Kernels are small beside so coarse a grid, so their shape does not matter.
-    x = draw(jax.random.key(0), dataclasses.replace(model, kernel=GAUSSIAN), count=_DRAWS).T
-    inside = ((x >= box[0][:, None]) & (x <= box[1][:, None])).astype(box.dtype)
-    if (bounds := model.sample.bounds) is not None and bounds.periodic:
-        turns = jnp.floor((box[..., None] - x[None]) / bounds.width[None, :, None])
-        inside = jnp.where(bounds.is_periodic[:, None], turns[1] - turns[0], inside)
-    mass = inside.prod(0).mean()
-    noise = 4 * jnp.sqrt(mass * jnp.abs(1 - mass) / _DRAWS) + 2 / _DRAWS
-    return jnp.abs(area - mass) > _TOLERANCE * mass + noise
+    mass, noise = mix(lambda block, _: _mass_within(box, block), model)
+    return jnp.abs(area - mass) > _TOLERANCE * mass + 4 * noise
+
+
+def _mass_within(box: Array, model: Model) -> tuple[Array, Array]:
+    """And its standard error. Every kernel gets a few draws, so that sharded rows stay apart."""
+    x, w, bounds, factor, _ = cleaned = model.cleaned()
+    scales, count = model.cleaned_scales(cleaned), max(_DRAWS // len(w), 2)
+
+    def inside(key: Array) -> Array:
+        # Kernels are small beside so coarse a grid, so their shape does not matter.
+        noise = dot(as_matrix(factor), jax.random.normal(key, x.shape, x.dtype))
+        y = x + (noise if scales is None else noise * scales[None])
+        y = y if bounds is None else fold(y, bounds)
+        times = ((y >= box[0][:, None]) & (y <= box[1][:, None])).astype(x.dtype)
+        if bounds is not None and bounds.periodic:
+            turns = jnp.floor((box[..., None] - y[None]) / bounds.width[None, :, None])
+            times = jnp.where(bounds.is_periodic[:, None], turns[1] - turns[0], times)
+        return times.prod(0)
+
+    draws = jax.vmap(inside)(jax.random.split(jax.random.key(0), count))
+    variance = (w**2 * draws.var(0, ddof=1)).sum() / count
+    return (w * draws.mean(0)).sum(), jnp.sqrt(variance + _DRAWS**-2)
