@@ -46,7 +46,7 @@ from jaxkde._questions.moments import is_plain, moments
 from jaxkde._questions.probability import box_cost, box_probability, read_sides
 from jaxkde._questions.region import Region
 from jaxkde._selection.result import Selection
-from jaxkde._stored.density import unpack, upgrade
+from jaxkde._stored.density import from_format_1, unpack
 from jaxkde._survey.copies import Copies
 from jaxkde._survey.survey import copies_of, survey
 
@@ -332,8 +332,8 @@ class KDE:
         return describe(model, self._frame, self.selection)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens formats 1 and 2, which name this class. Later ones go through `_stored.loader`."""
-        self.__init__(*unpack(upgrade(state)))  # type: ignore[misc]
+        """Opens format 1, which names this class. Later ones go through `_stored.loader`."""
+        self.__init__(*unpack(from_format_1(state)))  # type: ignore[misc]
 
     @property
     def _model(self) -> Model:

@@ -18,7 +18,7 @@ from scipy.stats import norm
 import jaxkde
 
 FRAME = pd.DataFrame(jaxkde.datasets.faithful(), columns=["eruption", "wait"])
-FIXTURES = ["classes-0.1.0.pickle", "classes-format-3.pickle"]
+FIXTURES = ["classes-0.1.0.pickle", "classes-0.2.0.pickle"]
 
 
 def stored(name):
@@ -82,8 +82,8 @@ def test_a_selection_from_the_first_format_loads():
     assert_allclose(kde.pdf(70), jaxkde.pdf(70, FRAME.wait // 5 * 5, kde.bandwidth), rtol=1e-5)
 
 
-def test_the_second_pickle_format_loads():
-    kde = pickle.loads((DATA / "kde-format-2.pickle").read_bytes())
+def test_counts_and_ties_are_stored():
+    kde = stored("options-format-5.pickle")["counts"]
     assert "with counts" in repr(kde)
     assert kde.selection.ties.step == 1
     repeated = jaxkde.fit(FRAME.wait, kde.bandwidth)
@@ -92,18 +92,19 @@ def test_the_second_pickle_format_loads():
 
 
 def test_strays_and_faint_weights_are_stored():
-    kde = pickle.loads((DATA / "kde-format-3.pickle").read_bytes())
+    kde = stored("options-format-5.pickle")["strays"]
     again = jaxkde.fit([0, 1, 2, 100, 1e9], 1.0, weights=[1, 1, 1, 1e-60, 1])
     assert_allclose(kde.logpdf([0, 100, 1e9]), again.logpdf([0, 100, 1e9]), rtol=1e-6)
     with pytest.raises(ValueError, match="beside"):
         kde.pdf(1e9 + 1)
 
 
-def test_the_fourth_format_keeps_groups_scales_periods_and_transforms():
+def test_groups_scales_periods_and_transforms_are_stored():
     x = np.c_[FRAME[:40], np.linspace(0.1, 0.9, 40)]
     columns = {"periodic": {0: (0, 5)}, "transform": {1: "log", 2: "logit"}, "bounds": {2: (0, 1)}}
     again = jaxkde.fit(x, [1, 0.3, 1], groups=np.arange(40) // 4, scales=1 + x[:, 2], **columns)
-    for kde, grid in stored("kde-format-4.pickle"), pickle.loads(pickle.dumps((again, None))):
+    old = stored("options-format-5.pickle")["columns"]
+    for kde, grid in old, pickle.loads(pickle.dumps((again, None))):
         assert repr(kde) == repr(again)
         assert_allclose(kde.pdf(x), again.pdf(x), rtol=1e-5)
         assert_allclose(kde.hdr_levels(0.5), again.hdr_levels(0.5), rtol=1e-5)

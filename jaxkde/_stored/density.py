@@ -32,8 +32,6 @@ _CLASSES: dict[str, Any] = {
     "scale": Scale,
     "pilot": Normals,
 }
-# What a `KDE` or a `Grid` from an earlier format may lack. Its bounds may also name no periods.
-ADDED = dict.fromkeys(("groups", "scales", "column_kinds", "observed", "adapted", *_PARTS))
 
 
 def pack(
@@ -68,7 +66,6 @@ def pack(
 def unpack(
     state: dict[str, Any],
 ) -> tuple[Selection | None, Model, Frame, Split | None, Copies | None]:
-    state = state if state["observed"] is None else _from_moved_rows(state)
     bounds = state["bounds"] and Bounds(*state["bounds"])
     per_row = {name: state[name] for name in ("counts", "log_weights", "groups", "scales")}
     sample, frame = Sample(state["rows"], state["weights"], bounds, **per_row), _unpack_frame(state)
@@ -93,8 +90,11 @@ def _rebuilt(name: str, fields: Any) -> Any:
     return _CLASSES[name](**{key: _rebuilt(key, value) for key, value in fields.items()})
 
 
-def _from_moved_rows(state: dict[str, Any]) -> dict[str, Any]:
-    """Format 5 had a centre and a scale for each row of an adaptive estimate. That is one block."""
+def from_format_5(state: dict[str, Any]) -> dict[str, Any]:
+    """An adaptive estimate had a centre and a scale for each row. That is one block."""
+    state = state | dict.fromkeys(_PARTS)
+    if state["observed"] is None:
+        return state
     centres, h, logs = state["rows"], state["bandwidth"], state["log_weights"]
     state = state | {"rows": state["observed"]}
     if state["adapted"] is not None and not state["adapted"].any():
@@ -116,11 +116,11 @@ def _from_moved_rows(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"blocks": blocks}
 
 
-def upgrade(state: dict[str, Any]) -> dict[str, Any]:
-    """From the dictionary of a `KDE` in format 1 or 2, which carries its own number."""
+def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     with np.errstate(divide="ignore"):
         logs = jax.tree.map(np.log, state["weights"])
-    return {"counts": None, "log_weights": logs, "strays": None} | ADDED | state
+    lacking = "counts", "groups", "scales", "strays", "column_kinds", *_PARTS
+    return state | dict.fromkeys(lacking) | {"log_weights": logs}
 
 
 def pack_grid(grid: Grid) -> dict[str, Any]:

@@ -77,8 +77,8 @@ def load(name: str, number: int, state: State) -> Any:
         raise ValueError(
             f"this {name} was pickled by a later release of jaxkde; upgrade to load it."
         )
-    if name in ("KDE", "Grid", "Region"):
-        state = density.ADDED | state
+    if number == 5 and name in ("KDE", "Region"):
+        state = density.from_format_5(state)
     return _FORMS[name].unpack(state)
 
 
