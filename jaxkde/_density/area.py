@@ -58,7 +58,7 @@ def unless_wrong(table: Table, wrong: Numeric) -> Table:
     return table
 
 
-def blurred(model: Model, box: Array, sides: Array, count: Array) -> tuple[Model, Array]:
+def blurred(model: Model, box: Array, sides: Array, count: Numeric) -> tuple[Model, Array]:
     """The model with no kernel too narrow for the grid; and limits that hold the wider kernels.
 
     `sides` are the limits that the user gave, and infinite where they are open.

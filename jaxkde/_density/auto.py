@@ -24,6 +24,8 @@ from jaxkde._numerics.tracing import Numeric, constant
 
 # Exact sums of fewer pairs take a few milliseconds, and a lattice takes a second more to compile.
 _FEWEST_PAIRS = 2**25
+# What is asked for once, such as a picture, had better take a tenth of a second than compile more.
+_WORK_ONCE = 2**28
 _BLOCK = 64  # The fewest points that get exact sums at a time.
 
 
@@ -46,9 +48,11 @@ class Attempt(NamedTuple):
         return cls(values, unsure, unsure.any() & ~many, many)
 
 
-def lattice_pays(model: Model, m: int) -> bool:
+def lattice_pays(model: Model, m: int, *, once: bool = False) -> bool:
     n, plain = len(model.sample.rows), model.kernel == GAUSSIAN and model.sample.scales is None
     if not (plain and model.suits_a_lattice and n * m > _FEWEST_PAIRS):
+        return False
+    if once and model.pair_cost * n * m <= _WORK_ONCE:
         return False
     lattices, images = 1 if model.blocks is None else 4, 2 ** len(model.sample.bounded)
     work = lattices * windows.cost(n, images * m, model.d, model.bandwidth.dtype)
@@ -61,9 +65,11 @@ def tolerance(model: Model, m: int) -> float:
     return design_for(model.bandwidth.dtype).tolerance if lattice_pays(model, m) else 0.0
 
 
-def answer(question: Question, items: Numeric, model: Model, *more: Any) -> Array:
+def answer(
+    question: Question, items: Numeric, model: Model, *more: Any, once: bool = False
+) -> Array:
     """By the faster route."""
-    if not lattice_pays(model, len(items)):
+    if not lattice_pays(model, len(items), once=once):
         return question.exact(items, model, *more)
     # On a mesh it is one program, whose answers are sharded as the items are.
     run = _on_mesh if has_mesh() else _on_lattice

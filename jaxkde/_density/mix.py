@@ -15,7 +15,7 @@ from jaxkde._inputs.sample import Sample
 from jaxkde._numerics import chunks
 from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.programs import compiled
-from jaxkde._numerics.tracing import is_staged, is_traced, poison
+from jaxkde._numerics.tracing import is_staged, is_traced, poison, varying_like
 
 # Of a model with one bandwidth, and the number of its block; or None, if it is the whole estimate.
 Question = Callable[[Model, Array | None], Any]
@@ -90,7 +90,7 @@ def _if_used(model: Model, k: Array, compute: Callable[[Array, Model], Any], oth
 def _blank(question: Question, model: Model) -> Any:
     first = jnp.zeros((), jnp.int32)
     shapes = jax.eval_shape(lambda: question(_block(model, first)[1], first))
-    return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+    return varying_like(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes), shapes)
 
 
 @compiled()

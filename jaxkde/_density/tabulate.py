@@ -41,7 +41,8 @@ def make_grid(
     n, count = len(model.sample.rows), np.array(shape, np.int32)
     exact = not model.suits_a_lattice or n * math.prod(shape) <= model.few_pairs
     # The FFT would take a lattice for each block of kernels. In 3-D that costs as much as this.
-    gridded = model.blocks is not None and model.d < 3 and lattice_pays(model, math.prod(shape))
+    gridded = model.blocks is not None and model.d < 3
+    gridded = gridded and lattice_pays(model, math.prod(shape), once=exact)
     model = model.padded(math.prod(shape) if exact else FAST_COST, sides)
     node_cost = model.pair_cost * len(model.sample.rows) if exact else FAST_COST
     padded = standard_shape(shape, node_cost, (model, sides))

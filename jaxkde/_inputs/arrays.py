@@ -14,12 +14,13 @@ import numpy as np
 from jax import Array
 
 from jaxkde._inputs.labels import is_table
-from jaxkde._numerics.tracing import (
-    Numeric,
-    is_traced,
-)
+from jaxkde._numerics.platforms import is_cpu
+from jaxkde._numerics.tracing import Numeric, is_traced
 
 ArrayLike: TypeAlias = Any  # Also lists and data frames, which jax.typing.ArrayLike leaves out.
+
+# A GPU's array of up to this many entries crosses to the host and back in a few milliseconds.
+_MOST_FETCHED = 2**22
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
@@ -49,10 +50,17 @@ def check_fits(shape: Sequence[int], what: str, instead: str) -> None:
 
 
 def on_host(array: Numeric) -> Numeric:
-    """A NumPy view, if it is a JAX array in the default CPU's memory. NumPy compiles nothing."""
-    if not isinstance(array, Array) or is_traced(array) or jax.default_backend() != "cpu":
+    """In NumPy, which compiles nothing, if that is cheap and `to_device` would put it back."""
+    if not isinstance(array, Array) or is_traced(array):
         return array
-    return np.asarray(array) if array.devices() == {jax.local_devices()[0]} else array
+    is_home = not array.committed or array.devices() == {jax.local_devices()[0]}
+    return np.asarray(array) if is_home and (is_cpu() or array.size <= _MOST_FETCHED) else array
+
+
+def would_round(array: Numeric, dtype: np.dtype) -> bool:
+    """Whether it is a JAX array of integers with more digits than this float has."""
+    is_whole = isinstance(array, Array) and array.dtype.kind in "iu"
+    return is_whole and array.dtype.itemsize >= dtype.itemsize
 
 
 def to_device(array: Numeric) -> Numeric:
@@ -87,6 +95,9 @@ def numeric(value: ArrayLike, name: str) -> Numeric:
     """The real numbers in `value`. What is not a JAX array stays in NumPy, at full precision."""
     if isinstance(value, jax.Array):
         array: Numeric = on_host(value)
+        readable = not is_traced(value) and value.is_fully_addressable
+        if readable and would_round(value, np.dtype(np.float32)):  # They need NumPy's digits.
+            array = np.asarray(value)
     elif isinstance(value, list | tuple) and is_traced(value):
         array = jnp.asarray(value)
     elif np.ma.isMaskedArray(value) and np.ma.is_masked(value):

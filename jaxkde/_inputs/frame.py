@@ -25,6 +25,7 @@ from jaxkde._inputs.arrays import (
     to_device,
     widest,
 )
+from jaxkde._inputs.origin import in_two_floats
 from jaxkde._numerics.pytrees import pytree
 from jaxkde._numerics.tracing import Numeric, constant, is_traced, poison
 
@@ -96,8 +97,10 @@ class Frame:
                         values, origin.sum(0, wide), out, dtype=wide, casting="unsafe"
                     )
         leading, trailing = (jnp.broadcast_to(part, values.shape) for part in origin)
+        rounded, rest = in_two_floats(values, dtype)
         # The barrier stops XLA from adding the two constants together first.
-        return jax.lax.optimization_barrier(cast(values, dtype) - leading) - trailing
+        near = jax.lax.optimization_barrier(rounded - leading)
+        return near - (trailing if rest is None else trailing - rest)
 
     def absolute(self, values: Array, detail: Callable[[], Array]) -> Array:
         """Values (..., d) in the user's units and shape, where they must resolve `detail()`."""

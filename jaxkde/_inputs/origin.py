@@ -1,14 +1,18 @@
 """Choosing the origin that rows are measured from, before they are rounded to float32."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxkde._inputs.arrays import cast
+from jaxkde._inputs.arrays import cast, would_round
 from jaxkde._inputs.weights import draw_rows
+from jaxkde._numerics.programs import compiled
 from jaxkde._numerics.tracing import Numeric, is_traced
 
 # A column is centred if it lies this many interquartile ranges from zero.
 _FAR_FROM_ZERO = 16
 _DRAWS = 1024
+_LOW_BITS = 2**12 - 1  # Without these, an integer fits in a float of its own size.
 
 
 def choose_origin(rows: np.ndarray, weights: Numeric | None, dtype: np.dtype) -> np.ndarray:
@@ -30,6 +34,28 @@ def choose_origin(rows: np.ndarray, weights: Numeric | None, dtype: np.dtype) ->
             varied = others[0, 0] < others[-1, 0]
             origin[k] = _nearer_quartile(others if varied else few[[0, -1], k, None])[0]
     return split_origin(origin, dtype)
+
+
+@compiled("dtype")
+def origin_of_integers(rows: Array, weights: Array | None, *, dtype: np.dtype) -> Array:
+    """For rows that NumPy cannot read: a column's median, where the dtype skips integers there."""
+    some = slice(None, None, len(rows) // _DRAWS + 1)
+    present = True if weights is None else weights[some, None] > 0
+    median = jnp.nanmedian(jnp.where(present, rows[some].astype(dtype), jnp.nan), 0)
+    leading = jnp.where(jnp.abs(median) * jnp.finfo(dtype).eps > 1, median, 0)
+    return jnp.stack([leading, 0 * leading])
+
+
+def in_two_floats(values: Numeric, dtype: np.dtype) -> tuple[Numeric, Numeric | None]:
+    """The values in `dtype`; and what that leaves out, where it can be known."""
+    if would_round(values, dtype):
+        low = values & _LOW_BITS
+        return (values - low).astype(dtype), low.astype(dtype)
+    leading = cast(values, dtype)
+    if not isinstance(values, np.ndarray) or values.dtype == dtype:
+        return leading, None
+    with np.errstate(invalid="ignore"):
+        return leading, cast(np.where(np.isfinite(leading), values - leading, 0), dtype)
 
 
 def _sorted_draws(rows: np.ndarray, weights: np.ndarray | None, dtype: np.dtype) -> np.ndarray:

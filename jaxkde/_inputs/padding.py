@@ -22,6 +22,7 @@ from jax import Array
 from jaxkde._inputs.arrays import grown_copy, on_host, to_device
 from jaxkde._inputs.sample import Sample
 from jaxkde._numerics.devices import has_mesh
+from jaxkde._numerics.platforms import is_cpu, tile_side
 from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
 
 # Padding may add this much work to any call, or this share to a call of any size.
@@ -30,7 +31,7 @@ _FREE, _SHARE = 2**23, 0.1
 _SMALL_SIZES = (1, 16, 64, 256)
 _FEWEST_ROWS = 512
 # Points are taken in blocks of about this much work, and so many that nearby ones can share tiles.
-_BLOCK_WORK, _LEAST_BLOCK = 2**33, 2**16
+_BLOCK_WORK, _TILES_OF_A_BLOCK = 2**33, 64
 
 # A fitted density pads its rows once, and not on every call.
 _padded: weakref.WeakKeyDictionary[Sample, Sample] = weakref.WeakKeyDictionary()
@@ -105,7 +106,8 @@ def at_points(
     if m <= 1 or not _can_pad(inputs):
         return function(points)
     whole = together or is_traced(inputs)
-    blocks = 1 if whole else max(1, int(min(m * cost / _BLOCK_WORK, m / _LEAST_BLOCK)))
+    least = _TILES_OF_A_BLOCK * tile_side(is_cpu())
+    blocks = 1 if whole else max(1, int(min(m * cost / _BLOCK_WORK, m / least)))
     size = standard_size(-(-m // blocks), cost * blocks, inputs)
     if size == m and is_traced(inputs):
         return function(points)

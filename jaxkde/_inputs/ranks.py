@@ -1,8 +1,11 @@
 """Comparing points with rows at the user's own precision, which may be finer than JAX's."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxkde._inputs.arrays import cast, widest
+from jaxkde._inputs.arrays import cast, widest, would_round
 from jaxkde._numerics.tracing import Numeric
 
 # float64s that differ by less than this share are one value, reached by different arithmetic.
@@ -26,6 +29,8 @@ def to_common_precision(points: Numeric, rows: Numeric, dtype: np.dtype) -> tupl
     So 0.1 still ties with its float32. But rows that would be merged with each other, and values
     that would lose more than their last digit, are rounded in the direction that keeps their order.
     """
+    if whole := [array.dtype for array in (points, rows) if would_round(array, dtype)]:
+        return _ranks_of_integers(points, rows, whole[-1], dtype)
     if all(isinstance(array, np.ndarray) and array.dtype != dtype for array in (points, rows)):
         return points, rows
     return _rounded(points, dtype, -np.inf), _rounded(rows, dtype, np.inf, apart=True)
@@ -43,6 +48,27 @@ def as_ranks(points: Numeric, rows: Numeric, dtype: np.dtype) -> tuple[Numeric, 
 
     ordered = np.sort(rows.T)
     return ranks(points), ranks(rows)
+
+
+def _ranks_of_integers(
+    points: Numeric, rows: Numeric, kind: np.dtype, dtype: np.dtype
+) -> tuple[Array, Array]:
+    """Where either is traced integers of this `kind`. Then row ≤ point just if ⌈row⌉ ≤ ⌊point⌋."""
+
+    def whole(values: Numeric, rounding: str) -> Array:
+        if not isinstance(values, np.ndarray):
+            return getattr(jnp, rounding)(values).astype(kind)
+        ends = np.iinfo(kind).min, np.iinfo(kind).max  # JAX saturates a cast, but NumPy does not.
+        values = np.nan_to_num(values.astype(np.longdouble)).clip(*ends)
+        return jnp.asarray(getattr(np, rounding)(values).astype(kind))
+
+    def ranks(integers: Array, values: Numeric) -> Array:
+        count = jax.vmap(lambda x, y: jnp.searchsorted(x, y, side="right"), -1, -1)
+        return jnp.where(values != values, jnp.nan, count(ordered, integers).astype(dtype))
+
+    y, x = whole(points, "floor"), whole(rows, "ceil")
+    ordered = jnp.sort(x, 0)
+    return ranks(y, points), ranks(x, rows)
 
 
 def _count_up_to(points: np.ndarray, ordered: np.ndarray) -> np.ndarray:

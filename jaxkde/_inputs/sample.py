@@ -19,6 +19,7 @@ from jaxkde._inputs.arrays import (
     on_host,
     promote,
     to_device,
+    would_round,
 )
 from jaxkde._inputs.bounds import read_bounds
 from jaxkde._inputs.box import BoxLike
@@ -26,7 +27,7 @@ from jaxkde._inputs.columns import TransformLike, read_columns
 from jaxkde._inputs.frame import Frame
 from jaxkde._inputs.groups import read_groups
 from jaxkde._inputs.labels import check_rows, column_names
-from jaxkde._inputs.origin import choose_origin
+from jaxkde._inputs.origin import choose_origin, origin_of_integers
 from jaxkde._inputs.weights import (
     check_weights,
     count_present,
@@ -121,6 +122,8 @@ def read_sample(
     given = frame.to_working(given)
     if isinstance(given, np.ndarray) and not (by_order or already_rounded):
         frame = dataclasses.replace(frame, origin=choose_origin(given, mass, dtype))
+    elif would_round(given, dtype) and not by_order:
+        frame = dataclasses.replace(frame, origin=origin_of_integers(given, mass, dtype=dtype))
     rows = frame.relative(given, dtype)
     if _count_bad_rows(rows, mass, by_order):
         if count := _count_bad_rows(given, mass, by_order):

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxkde._numerics.platforms import by_platform
+
 # Polynomials in t, highest power first, with a column for each node that the spline touches.
 _SPLINES = {2: [[-1, 1], [1, 0]], 3: [[0.5, -1, 0.5], [-1, 1, 0], [0.5, 0.5, 0]]}
 
@@ -39,7 +41,7 @@ def deposit(position: Array, w: Array, size: int, order: int) -> Array:
     if (d, order) != (1, 2):
         return in_blocks()
     # A CPU adds one complex number twice as fast as a block of two. A GPU has no such atomic add.
-    return jax.lax.platform_dependent(cpu=as_complex, default=in_blocks)
+    return by_platform(cpu=as_complex, gpu=in_blocks)
 
 
 def overhead(d: int, size: int, order: int) -> int:

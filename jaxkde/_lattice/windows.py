@@ -18,6 +18,7 @@ from jaxkde._numerics.factors import as_matrix, whiten
 from jaxkde._numerics.linalg import dot
 from jaxkde._numerics.loops import up_to
 from jaxkde._numerics.rows import extent
+from jaxkde._numerics.tracing import varying_like
 
 # Once this share of the points need exact sums, it is as quick to give them to all.
 MANY = 1 / 8
@@ -27,7 +28,7 @@ _MARGIN = 10.0
 # In steps: a node further from zero has no exact place in float32.
 _FURTHEST = 2**20
 # The sides that a window may have, in nodes.
-_SIZES = {1: (4096,), 2: (256, 384, 512), 3: (96, 128)}
+_SIZES = {1: (4096,), 2: (256, 384, 512), 3: (96, 128, 192)}
 # In pairs: the work to spread onto a node, and to read one; for a row or a point; and for each node
 # of a window.
 _SPREAD_COST, _READ_COST, _ITEM_COST, _NODE_COST = 7, 2.5, 150, 200
@@ -124,7 +125,7 @@ def _place(least: Array, most: Array, v: Array, size: int, fewest: float) -> _Pl
     in_reach = ((t > least - margin) & (t < most + margin)).all(0)
     origins, zero = jnp.zeros((_MOST_WINDOWS, len(v)), v.dtype), jnp.zeros((), jnp.int32)
     plan = _Plan(origins, zero, jnp.zeros(m, jnp.int32), in_reach, jnp.array(False))
-    return jax.lax.while_loop(lambda plan: ~plan.done, add, plan)
+    return jax.lax.while_loop(lambda plan: ~plan.done, add, varying_like(plan, in_reach))
 
 
 def _busiest(t: Array, unserved: Array, radius: float) -> tuple[Array, Array]:

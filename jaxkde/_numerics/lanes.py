@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from jaxkde._numerics.tracing import Numeric, is_traced
+from jaxkde._numerics.platforms import by_platform
+from jaxkde._numerics.tracing import Numeric, is_traced, varying_like
 
 T = TypeVar("T")
 
@@ -18,9 +19,13 @@ def cond_any(condition: Numeric, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if `condition`, else `otherwise`. A batched `lax.cond` would always compute."""
     if not is_traced(condition):  # An eager call need not even compile what it skips.
         return compute() if condition else otherwise
-    return choose(
-        condition, jax.lax.cond(any_lane(condition), compute, lambda: otherwise), otherwise
+    like = jax.sharding.get_abstract_mesh().manual_axes and (otherwise, jax.eval_shape(compute))
+    result = jax.lax.cond(
+        any_lane(condition),
+        lambda: varying_like(compute(), (condition, like)),
+        lambda: varying_like(otherwise, (condition, like)),
     )
+    return choose(condition, result, otherwise)
 
 
 def repeat(turn: Callable[[T], T], state: T, more: Callable[[T], Array], most: int) -> T:
@@ -35,19 +40,32 @@ def repeat(turn: Callable[[T], T], state: T, more: Callable[[T], Array], most: i
         state, most = turn(state), most - 1
     if most == 0:
         return state
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, length=most)[0]
+    start = varying_like(state, state)
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, length=most)[0]
 
 
-def lane_by_lane(compute: Callable[[], T]) -> T:
+def lane_by_lane(compute: Callable[[], T], most: int | None = None) -> T:
     """`compute()`, with no derivative. Under `vmap` a CPU runs one lane after another.
 
-    A batched loop keeps every lane busy until the slowest is done, and outgrows the cache.
+    A batched loop keeps every lane busy until the slowest is done, and outgrows the cache. A GPU
+    runs at `most` so many lanes at once.
     """
     program, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    results = _sequential(functools.partial(evaluate, program.jaxpr))(
+    results = _sequential(functools.partial(evaluate, program.jaxpr), most)(
         jax.lax.stop_gradient(list(program.consts))
     )
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def in_batches(lane: Callable[[Any], list[Array]], inputs: Any, most: int | None) -> list[Array]:
+    """`vmap(lane)(inputs)`, with the memory of at `most` so many lanes."""
+    count = len(jax.tree.leaves(inputs)[0])
+    if most is None or count <= most:
+        return jax.vmap(lane)(inputs)
+    batches = -(-count // most)  # They are equal, since a remainder would be compiled apart.
+    number = jnp.minimum(jnp.arange(count + -count % batches), count - 1).reshape(batches, -1)
+    results = jax.lax.map(jax.vmap(lane), jax.tree.map(lambda x: x[number], inputs))
+    return [jax.lax.collapse(x, 0, 2)[:count] for x in results]
 
 
 def evaluate(program: Jaxpr, constants: list[Array], *arguments: Array) -> list[Array]:
@@ -66,15 +84,15 @@ def one_lane(
     return lane, [x if is_own else None for x, is_own in zip(inputs, batched, strict=True)]
 
 
-def _sequential(run: Callable[[list[Array]], list[Array]]) -> Any:
+def _sequential(run: Callable[[list[Array]], list[Array]], most: int | None) -> Any:
     function = jax.custom_batching.custom_vmap(run)
 
     @function.def_vmap
     def rule(size: int, batched: list[Any], inputs: list[Array]) -> tuple[list[Array], list[bool]]:
         lane, own = one_lane(lambda *inputs: function(list(inputs)), inputs, batched[0])
-        results = jax.lax.platform_dependent(
-            cpu=lambda: jax.lax.map(lane, own),
-            default=lambda: jax.vmap(run, ([0 if b else None for b in batched[0]],))(inputs),
+        plain, _ = one_lane(lambda *inputs: run(list(inputs)), inputs, batched[0])
+        results = by_platform(
+            cpu=lambda: jax.lax.map(lane, own), gpu=lambda: in_batches(plain, own, most)
         )
         return results, [True] * len(results)
 

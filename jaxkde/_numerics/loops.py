@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jaxkde._numerics.lanes import any_lane, evaluate
+from jaxkde._numerics.platforms import implement
 from jaxkde._numerics.primitives import Call, primitive
+from jaxkde._numerics.tracing import varying_like
 
 _UP_TO = primitive("up_to")
 
@@ -26,8 +28,9 @@ def up_to(
 ) -> Array:
     """Σ term(i) for i < count. With another way to `combine` them, it has no derivative."""
     count = jnp.asarray(count, jnp.int32)
+    zero = varying_like(jnp.int32(0), count)
     # Under `vmap` every lane takes as many turns as the longest.
-    program = jax.make_jaxpr(lambda i: jnp.where(i < count, term(i), start))(jnp.int32(0))
+    program = jax.make_jaxpr(lambda i: jnp.where(i < count, term(i), start))(zero)
     inputs = [jnp.asarray(array) for array in program.consts]
     inputs = inputs if combine is jnp.add else jax.lax.stop_gradient(inputs)
     jaxpr = program.jaxpr
@@ -36,7 +39,7 @@ def up_to(
     return _UP_TO.bind(any_lane(count), *inputs, call=call)[0]
 
 
-def _run(count: Array, *inputs: Array, call: Call) -> list[Array]:
+def _run(count: Array, *inputs: Array, call: Call, on_cpu: bool) -> list[Array]:
     (combine, start), turn = call.options, jax.jit(call.function)
 
     def add(i: Array, totals: list[Array]) -> list[Array]:
@@ -44,7 +47,7 @@ def _run(count: Array, *inputs: Array, call: Call) -> list[Array]:
 
     types = jax.make_jaxpr(turn)(count, *inputs).out_avals
     blank = [ad.zeros_like_aval(kind) + start for kind in types]
-    return jax.lax.fori_loop(jnp.int32(0), count, add, blank)
+    return jax.lax.fori_loop(jnp.zeros_like(count), count, add, blank)
 
 
 def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[list[Array], list[int]]:
@@ -53,5 +56,4 @@ def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[list[Array], list[i
 
 
 batching.primitive_batchers[_UP_TO] = _batch
-_UP_TO.def_impl(_run)
-mlir.register_lowering(_UP_TO, mlir.lower_fun(_run))
+implement(_UP_TO, _run)

@@ -43,12 +43,13 @@ def numpy_or_jax(function: Callable[..., Any]) -> Callable[..., Any]:
     traced.__name__ = function.__name__
     traced.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])  # type: ignore[attr-defined]
     static = inspect.getfullargspec(function).kwonlyargs
-    program = compiled(*static)(stage(lanes=lambda **_: _LANES)(traced))
+    staged = stage(lanes=lambda **_: _LANES)(traced)
+    on_mesh = compiled(*static)(staged)
 
     @functools.wraps(function)
     def call(*arrays: Any, **options: Any) -> Any:
         if not is_on_hand(arrays):
-            return program(*arrays, **options)
+            return (on_mesh if has_mesh() else staged)(*arrays, **options)
         # As in JAX, a `where` may discard what is not finite. And on a busy machine, threads
         # make products of this size a hundred times slower.
         with np.errstate(all="ignore"), _THREADS.limit(limits=1, user_api="blas"):
@@ -100,6 +101,11 @@ def largest(xp: Any, values: Numeric, count: int) -> Numeric:
         return jax.lax.top_k(values, count)[1]
     index = np.argpartition(-values, count - 1)[:count]
     return index[np.argsort(-values[index], kind="stable")]
+
+
+def smallest(xp: Any, values: Numeric, count: int) -> Numeric:
+    """The `count` least along the last axis, in order. A whole sort is slow in XLA."""
+    return np.sort(values)[..., :count] if xp is np else -jax.lax.top_k(-values, count)[0]
 
 
 def order_of(xp: Any, values: Numeric) -> Numeric:

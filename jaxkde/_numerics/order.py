@@ -12,6 +12,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxkde._numerics.rows import over_rows
+from jaxkde._numerics.tracing import varying_like
 
 SORT_COST = 256  # For each item, in the units of `padding`.
 _DIGIT = 16  # Bits. A histogram of so many bins pays for more rows than that.
@@ -64,7 +65,7 @@ def least_float(holds: Callable[[Array], Array], like: Array, bits: int = 1) -> 
     digits = jnp.arange(1, 2**bits, dtype=zero.dtype).reshape(-1, *[1] * like.ndim)
 
     def refine(turn: Array, key: Array) -> Array:
-        trials = key[None] | digits << (length - bits * (turn + 1)).astype(key.dtype)
+        trials = key[None] | digits << jnp.asarray(length - bits * (turn + 1), key.dtype)
         held = holds(_floats_of(jnp.clip(trials - 1, lowest, highest)))
         return jnp.where(held, key[None], trials).max(0)
 
@@ -93,7 +94,7 @@ def _by_bisection(x: Array, w: Array, p: Array) -> Array:
     def reached(value: Array) -> Array:
         return (over_rows(mass_up_to, x, w, value[0]) >= p[:, None])[None]
 
-    return least_float(reached, jnp.zeros((len(p), len(x)), x.dtype))
+    return least_float(reached, varying_like(jnp.zeros((len(p), len(x)), x.dtype), (x, w, p)))
 
 
 def _by_digits(x: Array, w: Array, p: Array) -> Array:

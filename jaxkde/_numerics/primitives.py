@@ -15,6 +15,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
+from jaxkde._numerics.tracing import promoting
+
 Flat = Callable[..., Sequence[Array]]
 
 
@@ -35,7 +37,9 @@ def primitive(name: str) -> Primitive:
     """One that takes a `call`. It still needs rules to run, to lower and to batch."""
     new = Primitive(name)
     new.multiple_results = True
-    new.def_abstract_eval(lambda *types, call: jax.make_jaxpr(call.function)(*types).out_avals)
+    new.def_abstract_eval(
+        promoting(lambda *types, call: jax.make_jaxpr(call.function)(*types).out_avals)
+    )
 
     def jvp(primals: Any, tangents: Any, *, call: Call) -> tuple[list[Array], list[Any]]:
         results = new.bind(*primals, call=call)

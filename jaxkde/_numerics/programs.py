@@ -8,7 +8,8 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxkde._numerics.interrupt import wait_for
-from jaxkde._numerics.tracing import is_traced, is_transformed
+from jaxkde._numerics.platforms import is_cpu
+from jaxkde._numerics.tracing import is_staged, is_traced, is_transformed, promoting
 
 # Each of these saves compile time: fewer and larger modules, and no costly passes.
 _QUICK: dict[str, Any] = {
@@ -18,18 +19,19 @@ _QUICK: dict[str, Any] = {
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
 if jax.__version_info__ < (0, 11):
     _QUICK["xla_cpu_use_fusion_emitters"] = False
-# While no axis is longer than this, less effort from LLVM costs a run a few milliseconds at most.
-_SHORT = 2048
+# While no axis is longer than the first, those options halve a first call and add under a fifth to
+# a later one. Under the second, work that is linear in its inputs needs no optimising at all.
+_SHORT, _VERY_SHORT = 2**16, 2048
 
 
 def compiled(
-    *static: str, per_row: bool = False, heavy: bool = False
+    *static: str, per_row: bool = False, heavy: bool = False, own: bool = False
 ) -> Callable[[Callable[..., Any]], Any]:
     """`jax.jit` for a function that may meet a mesh with explicit axes. `static` are keywords.
 
     Its results are replicated; with `per_row` they are sharded as the first argument's rows are.
     An eager call waits for them, so that Ctrl-C can end it. A `heavy` function runs long even on
-    small inputs, and so is always optimised.
+    small inputs, and so is always optimised. One that is a user's `own` may close over tracers.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -48,8 +50,7 @@ def compiled(
 
         @functools.wraps(function)
         def call(*arrays: Any, **options: Any) -> Any:
-            # Under a transform, even with concrete arrays, the function may close over tracers.
-            if heavy or is_transformed():
+            if heavy or (is_transformed() and (own or is_traced(arrays) or is_staged())):
                 results = program.inline(*arrays, **options)
             else:
                 results = program.for_arrays(jax.tree.leaves(arrays), light=False)(
@@ -66,7 +67,7 @@ class Program:
     """A function under `jax.jit`, at each level of effort that the compiler can put into it."""
 
     def __init__(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> None:
-        jit = functools.partial(jax.jit, function, static_argnames=static)
+        jit = functools.partial(jax.jit, promoting(function), static_argnames=static)
         self.inline = jit()  # Only this one can be called inside another program.
         self._quick, self._unoptimised = (
             jit(compiler_options={"xla_backend_optimization_level": level, **_QUICK})
@@ -75,9 +76,10 @@ class Program:
 
     def for_arrays(self, arrays: Any, *, light: bool) -> Any:
         """The one for an eager call. A `light` function's work is linear in its inputs."""
-        if longest_axis(arrays) > _SHORT or jax.default_backend() != "cpu":
+        longest = longest_axis(arrays)
+        if longest > _SHORT or not is_cpu():
             return self.inline
-        return self._unoptimised if light else self._quick
+        return self._unoptimised if light and longest <= _VERY_SHORT else self._quick
 
 
 def longest_axis(arrays: Any) -> int:

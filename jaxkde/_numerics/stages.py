@@ -21,10 +21,11 @@ from jax.interpreters import batching, mlir
 
 from jaxkde._numerics.devices import has_mesh
 from jaxkde._numerics.interrupt import wait_for
-from jaxkde._numerics.lanes import one_lane
+from jaxkde._numerics.lanes import in_batches, one_lane
+from jaxkde._numerics.platforms import by_platform
 from jaxkde._numerics.primitives import Call, Flat, primitive
 from jaxkde._numerics.programs import Program, longest_axis
-from jaxkde._numerics.tracing import is_staged, is_traced
+from jaxkde._numerics.tracing import is_staged, is_traced, promoting
 
 _STAGE = primitive("stage")
 _FEW_ROWS = 512
@@ -93,19 +94,10 @@ class _Batched:
         lane, own = one_lane(self.function, arrays, self.batched)
         if self.lanes is None:
             return jax.vmap(lane)(own)
-        # A CPU gains nothing from lanes, and a batched loop keeps all busy until the last is done.
-        # A GPU takes equal batches, since a remainder would be compiled apart.
-        count, lane = len(jax.tree.leaves(own)[0]), jax.checkpoint(lane, prevent_cse=False)
-        batches = max(-(-count // self.lanes), 1)
-        number = jnp.minimum(jnp.arange(count + -count % batches), count - 1).reshape(batches, -1)
-
-        def in_batches() -> list[Array]:
-            if batches == 1:
-                return jax.vmap(lane)(own)
-            results = jax.lax.map(jax.vmap(lane), jax.tree.map(lambda x: x[number], own))
-            return [jax.lax.collapse(x, 0, 2)[:count] for x in results]
-
-        return jax.lax.platform_dependent(cpu=lambda: jax.lax.map(lane, own), default=in_batches)
+        lane = jax.checkpoint(lane, prevent_cse=False)
+        return by_platform(
+            cpu=lambda: jax.lax.map(lane, own), gpu=lambda: in_batches(lane, own, self.lanes)
+        )
 
 
 def _batch(operands: Any, axes: Any, *, call: Call) -> tuple[list[Array], list[int]]:
@@ -131,4 +123,4 @@ def _run(*arrays: Array, call: Call) -> list[Array]:
 _derived_program = functools.cache(Program)
 batching.primitive_batchers[_STAGE] = _batch
 _STAGE.def_impl(_run)
-mlir.register_lowering(_STAGE, mlir.lower_fun(lambda *arrays, call: call.function(*arrays)))
+mlir.register_lowering(_STAGE, mlir.lower_fun(promoting(lambda *x, call: call.function(*x))))

@@ -7,18 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
-from jax.interpreters import ad
 
 Numeric: TypeAlias = Any  # A NumPy array at full precision, or a JAX array, concrete or traced.
 
-_Tracer = ad.JVPTracer.__mro__[1]  # The base class of all tracers.
+# Our formulas multiply floats by masks and counts, whatever rule the caller has set for theirs.
+promoting = jax.numpy_dtype_promotion("standard")
+
 _NOTHING = np.zeros(0, np.float32)
 with jax.ensure_compile_time_eval():
     _UNTRANSFORMED = get_opaque_trace_state()
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, _Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def check_eager(tree: Any, name: str) -> None:
@@ -42,6 +43,17 @@ def is_staged() -> bool:
 def constant(tree: Any) -> Any:
     """`stop_gradient`, without its cost for each leaf where none is traced."""
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def varying_like(tree: Any, like: Any) -> Any:
+    """Inside a `shard_map`, a loop's start or a branch must say that it differs between devices."""
+
+    def axes(tree: Any) -> set[Any]:
+        return {name for x in jax.tree.leaves(tree) for name in jax.typeof(x).mat.varying}
+
+    if not (wanted := axes(like)):
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)
 
 
 def holds_values(tree: Any) -> bool:

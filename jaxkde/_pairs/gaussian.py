@@ -13,6 +13,7 @@ from jaxkde._columns.bounds import folding_gap, folding_ratio
 from jaxkde._numerics.exp import short_exp
 from jaxkde._numerics.lanes import any_lane, cond_any
 from jaxkde._numerics.linalg import dot
+from jaxkde._numerics.platforms import by_platform
 from jaxkde._pairs import products, tiles
 from jaxkde._pairs.points import Points, precision, split_weights, without_own
 from jaxkde._pairs.reduction import reduce_pairs
@@ -160,7 +161,7 @@ def _tile_sum(ceiling: float | None, rows: _Rows, targets: _Targets) -> Array:
 
     if len(rows.unit) * len(targets.shift) < _LARGE_TILE:
         return whole()
-    return jax.lax.platform_dependent(cpu=in_parts, default=whole)
+    return by_platform(cpu=in_parts, gpu=whole)
 
 
 @_tile_sum.defjvp

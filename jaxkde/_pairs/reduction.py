@@ -8,15 +8,15 @@ The derivative of such a sum is another, of the differentiated tile function. So
 stores nothing for each pair, and no loop is ever differentiated.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
 
+from jaxkde._numerics.platforms import implement
 from jaxkde._numerics.primitives import Call, primitive
 from jaxkde._pairs import schedule
 from jaxkde._pairs.schedule import Options, Sums
@@ -95,7 +95,7 @@ def _as_more_items(operands: Any, axes: Any, lanes: int, call: Call) -> tuple[li
     return [x.reshape(*x.shape[:-1], lanes, -1) for x in sums], [x.ndim - 1 for x in sums]
 
 
-def _run(*operands: Array, call: Call, platform: str) -> list[Array]:
+def _run(*operands: Array, call: Call, on_cpu: bool) -> list[Array]:
     def by_side(sides: tuple[Any, ...], arrays: Any, order: tuple[Any, ...]) -> list[list[Array]]:
         return [[x for x, s in zip(arrays, sides, strict=True) if s == side] for side in order]
 
@@ -108,11 +108,9 @@ def _run(*operands: Array, call: Call, platform: str) -> list[Array]:
         return Sums(*by_side(call.outputs, results, (None, "a", "b")))
 
     a, b, shared = by_side(call.inputs, operands, ("a", "b", None))
-    sums = schedule.run(tile, a, b, shared, call.options, platform)
+    sums = schedule.run(tile, a, b, shared, call.options, on_cpu)
     return in_order(call.outputs, sums, (None, "a", "b"))
 
 
 batching.primitive_batchers[_PAIRS] = _batch
-_PAIRS.def_impl(lambda *operands, call: _run(*operands, call=call, platform=jax.default_backend()))
-mlir.register_lowering(_PAIRS, mlir.lower_fun(functools.partial(_run, platform="cpu")), "cpu")
-mlir.register_lowering(_PAIRS, mlir.lower_fun(functools.partial(_run, platform="gpu")))
+implement(_PAIRS, _run)

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkde._numerics import chunks, devices
+from jaxkde._numerics.platforms import tile_side
 from jaxkde._pairs import skipping
 
-# The side of a tile that fits a CPU's cache, or fills a GPU; and the least under `vmap`.
-_SIDES, _LEAST_SIDE = {"cpu": 1024, "gpu": 8192}, 16
+_LEAST_SIDE = 16  # Of a tile, however many lanes of `vmap` it holds.
 # A tile may be this many sides long where it is thin.
 _LONGEST = 4
 
@@ -50,9 +50,9 @@ Partners = Callable[[Array], tuple[Array | int, Callable[[Array], tuple[Array, A
 
 
 def run(
-    tile: Tile, a: list[Array], b: list[Array], shared: list[Array], options: Options, platform: str
+    tile: Tile, a: list[Array], b: list[Array], shared: list[Array], options: Options, on_cpu: bool
 ) -> Sums:
-    side = max(_SIDES[platform] >> math.ceil(math.log2(options.depth) / 2), _LEAST_SIDE)
+    side = max(tile_side(on_cpu) >> math.ceil(math.log2(options.depth) / 2), _LEAST_SIDE)
     tile = jax.jit(tile, inline=True)
     if devices.count() == 1:
         return _on_one_device(tile, a, b, shared, options, side)

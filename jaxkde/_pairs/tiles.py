@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxkde._numerics import chunks
 from jaxkde._numerics.linalg import dot
+from jaxkde._numerics.platforms import by_platform
 
 # Coordinates that are unrolled into one fused loop. More than this only slows compilation.
 UNROLLED = 16
@@ -26,7 +27,7 @@ def parts(tree: Any, most: int) -> list[Any]:
 
 def contract(a: Array, b: Array) -> Array:
     """`dot` for a tile. A CPU is exact without the pin, and in JAX 0.12 the pin slows it 5×."""
-    return jax.lax.platform_dependent(a, b, cpu=jnp.matmul, default=in_strips)
+    return by_platform(a, b, cpu=jnp.matmul, gpu=in_strips)
 
 
 def in_strips(a: Array, b: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxkde._numerics.factors import in_units
 from jaxkde._numerics.lanes import choose, cond_any
 from jaxkde._numerics.namespaces import each, is_on_hand, numpy_or_jax
 from jaxkde._numerics.programs import compiled
-from jaxkde._numerics.tracing import Numeric, constant, is_staged
+from jaxkde._numerics.tracing import Numeric, constant, is_staged, is_traced
 from jaxkde._parts.search import part_floor, search_parts
 from jaxkde._parts.sharing import Shared, share_out
 from jaxkde._parts.split import Split, in_parts
@@ -50,19 +50,27 @@ def _split(model: Model, request: Request, *, plan: Plan, always: bool, given: b
     blank = Split.of_one_part(found, dtype, always=always)
     settings = Setting(*(array.astype(dtype) for array in _SETTINGS))
 
+    def search(request: Request) -> Searched:
+        shared, floor = share_out(request.sample, found), part_floor(found.columns, request.floor)
+        return Searched(shared, *search_parts(shared.parts, request, plan), floor)
+
+    def settled(searched: Searched, setting: Setting) -> Split:
+        whole = np.ones((), dtype)
+        return settle(blank, model, searched, setting, whole, structure=plan.structure)
+
     def split() -> Split:
-        shared = share_out(request.sample, found)
-        floor = part_floor(found.columns, request.floor)
-        searched = Searched(shared, *search_parts(shared.parts, request, plan), floor)
-
-        def settled(setting: Setting) -> Split:
-            whole = np.ones((), dtype)
-            return settle(blank, model, searched, setting, whole, structure=plan.structure)
-
         if given:
-            return _as_large_as(settled(Setting(*(a[0] for a in settings))), model.bandwidth)
+            first = Setting(*(a[0] for a in settings))
+            return _as_large_as(settled(search(request), first), model.bandwidth)
+        # An eager `grad` chooses by the values alone, and differentiates only parts that it keeps.
+        twice = is_traced(request) and is_on_hand(constant(request)) and not is_staged()
+        searched = search(constant(request) if twice else request)
         setting, worthwhile = _choose(blank, constant(model), constant(searched), settings, plan)
-        return cond_any(always or worthwhile, lambda: settled(setting), blank)
+        return cond_any(
+            always or worthwhile,
+            lambda: settled(search(request) if twice else searched, setting),
+            blank,
+        )
 
     return cond_any(always or found.parts.any(), split, blank)
 

@@ -120,7 +120,7 @@ def _is_endless(model: Model) -> Array | bool:
     return math.isinf(model.kernel.support) & ~finite.all()
 
 
-@compiled("count", heavy=True)
+@compiled("count")
 def _volume(model: Model, log_level: Array, *, count: int) -> Array:
     """E[1{f̂(X) ≥ level} / g(X)] for X ~ g, a Gaussian estimate on the same rows.
 
@@ -136,7 +136,7 @@ def _volume(model: Model, log_level: Array, *, count: int) -> Array:
     widening = jnp.sqrt(jnp.maximum(depth / 2, 1)) if model.kernel == GAUSSIAN else 1.2
     wider = dataclasses.replace(fixed.widened(widening), kernel=GAUSSIAN, atoms=None)
     draws = draw(jax.random.key(0), wider, count=count)
-    logs, proposed = (answer(LOG_DENSITY, draws, m) for m in (model, wider))
+    logs, proposed = (answer(LOG_DENSITY, draws, m, once=True) for m in (model, wider))
     above = jnp.where(logs == -jnp.inf, -jnp.inf, logs - log_level)
     soft = jax.nn.sigmoid(jnp.clip(above / _SOFTNESS, -30, 30))
     inside = (above >= 0) + (soft - stop_gradient(soft))

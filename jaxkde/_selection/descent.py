@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxkde._numerics.lanes import choose, lane_by_lane
 from jaxkde._numerics.linalg import dot, inverse
+from jaxkde._numerics.tracing import varying_like
 from jaxkde._selection.optimizer import DEFAULT_OPTIMIZER, shorten
 from jaxkde._selection.progress import announce
 from jaxkde._selection.result import Status, first_of
@@ -35,6 +36,8 @@ _PATIENCE = 60
 # By a float's size: the gradient to aim for, near the root of its precision, and one to settle for
 # after this many steps in which the gradient has not shrunk.
 _TOLERANCES, _SETTLE_AFTER = {4: (2e-4, 3e-3), 8: (1e-8, 1e-5)}, 3
+# A descent that can go no further has arrived if its gradient is under this: it is within 1%.
+_ARRIVED = 1e-2
 MAX_STEPS = 1000
 
 
@@ -100,11 +103,12 @@ def descend(objective: Objective, args: Any, start: Descent, method: Method) -> 
         )
         last = steps >= method.max_steps
         settled = ((idle[1] >= _SETTLE_AFTER) | last) & (slope < enough + report.noise)
+        stuck = jnp.minimum(*idle) >= _PATIENCE
         status = first_of(
             (~(report.allowed & jnp.isfinite(value) & jnp.isfinite(slope)), Status.COLLAPSED),
-            ((slope < aim) | settled, Status.CONVERGED),
+            ((slope < aim) | settled | (stuck & (slope < _ARRIVED)), Status.CONVERGED),
             (last, Status.MAX_STEPS),
-            (jnp.minimum(*idle) >= _PATIENCE, Status.STALLED),
+            (stuck, Status.STALLED),
             otherwise=_RUNNING,
         )
 
@@ -126,6 +130,7 @@ def descend(objective: Objective, args: Any, start: Descent, method: Method) -> 
             least=(jnp.array(jnp.inf, dtype),) * 2,
             idle=(jnp.int32(0),) * 2,
         )
+        state = varying_like(state, args)
         return jax.lax.while_loop(lambda s: s.result.status == _RUNNING, iterate, state).result
 
     return lane_by_lane(run)

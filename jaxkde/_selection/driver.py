@@ -6,6 +6,7 @@ means a small error. So the driver descends again from wherever it ends outside 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from jaxkde._engines.exact import Pairs
 from jaxkde._engines.interface import Engine, View
 from jaxkde._numerics.factors import is_close, whiten
 from jaxkde._numerics.lanes import choose, lane_by_lane
+from jaxkde._numerics.tracing import varying_like
 from jaxkde._selection.descent import Descent, Objective, Report, at_minimum, begin, descend
 from jaxkde._selection.limits import Limits
-from jaxkde._selection.plan import Plan
+from jaxkde._selection.plan import Plan, lanes_at_once
 from jaxkde._selection.result import Status, first_of
 
 # With more weight than this wrapped around a lattice, a minimum counts only once another lattice
@@ -135,9 +137,10 @@ def minimise(
     first = begin(limits.excess(start, structure), method)
     fixed = _Fixed(first.factor, jnp.int32(0), jnp.ones((), start.dtype))
     minima = jnp.broadcast_to(first.factor, (_MOST_LATTICES, *first.factor.shape))
-    state = _State(first, fixed, jnp.int32(0), minima, jnp.array(True))
+    state = varying_like(_State(first, fixed, jnp.int32(0), minima, jnp.array(True)), sums)
     if rebins or rescales:
-        end, fixed = lane_by_lane(lambda: jax.lax.while_loop(lambda s: s.again, attempt, state))[:2]
+        attempts = functools.partial(jax.lax.while_loop, lambda s: s.again, attempt, state)
+        end, fixed = lane_by_lane(attempts, lanes_at_once(plan))[:2]
     else:  # The view is the same at any centre.
         end = attempt(state).end
 

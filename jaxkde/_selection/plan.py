@@ -80,11 +80,11 @@ class Plan(NamedTuple):
         return (jnp.abs(jnp.diag(recovered) - 1) < _ROUNDING_ALLOWED).all()
 
 
-def _lanes(plan: Plan, **_: object) -> int:
+def lanes_at_once(plan: Plan, **_: object) -> int:
     d = plan.structure.d
     return min(_MOST_NODES // DESIGNS[d].size ** d, _MOST_LANES) if plan.route.fft else _MOST_LANES
 
 
 # Each takes the keyword `plan`. A heavy one sums over pairs.
-heavy_stage = stage(lanes=_lanes)
-light_stage = stage(lanes=_lanes, light=True)
+heavy_stage = stage(lanes=lanes_at_once)
+light_stage = stage(lanes=lanes_at_once, light=True)

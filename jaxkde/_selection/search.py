@@ -98,8 +98,8 @@ def _visible(arrays: Any) -> Any:
     return arrays if is_traced(arrays) else jax.device_get(arrays)
 
 
-def _compile(flow: Callable[..., Any], **static: Any) -> Callable[..., Any]:
-    return compiled()(functools.partial(flow, **static))
+def _compile(flow: Callable[..., Any], *, plan: Plan, **static: Any) -> Callable[..., Any]:
+    return compiled(own=plan.is_own)(functools.partial(flow, plan=plan, **static))
 
 
 _standing_program = functools.cache(_compile)

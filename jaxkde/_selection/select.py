@@ -9,7 +9,16 @@ import numpy as np
 import optax
 
 from jaxkde._engines.choice import EXACT, Route, choose_route, is_too_many_for_exact
-from jaxkde._inputs.arrays import ArrayLike, cast, check_choice, check_fits, inspect, numeric
+from jaxkde._inputs.arrays import (
+    ArrayLike,
+    cast,
+    check_choice,
+    check_fits,
+    inspect,
+    numeric,
+    on_host,
+    to_device,
+)
 from jaxkde._inputs.bandwidth import read_bandwidth
 from jaxkde._inputs.box import BoxLike
 from jaxkde._inputs.columns import TransformLike
@@ -199,12 +208,13 @@ def _if_resolved(result: Selection, sample: Sample) -> Selection:
 
 def _with_atoms_in_users_units(result: Selection, frame: Frame) -> Selection:
     ties, (leading, trailing) = result.ties, frame.origin
-    if ties is None or not (np.any(leading) or frame.axes):
+    if ties is None or not (is_traced(leading) or np.any(leading) or frame.axes):
         return result
-    atom = ties.atom + trailing + leading
+    atom, share = on_host(ties.atom) + trailing + leading, on_host(ties.atom_share)
+    xp = np if isinstance(atom, np.ndarray) else jnp
     # Far from the origin, a code of 0 has been rounded.
-    known = jnp.abs(atom) > np.finfo(atom.dtype).eps * np.abs(leading)
-    atom = jnp.where(ties.atom_share > 0, frame.from_working(jnp.where(known, atom, 0)), 0)
+    known = abs(atom) > np.finfo(atom.dtype).eps * abs(leading)
+    atom = to_device(xp.where(share > 0, frame.from_working(xp.where(known, atom, 0)), 0))
     return dataclasses.replace(result, ties=dataclasses.replace(ties, atom=atom))
 
 
@@ -237,7 +247,7 @@ def _check(options: Options, sample: Sample) -> None:
         if max_steps > _MOST_TRACED_STEPS:
             raise ValueError(f"a trace holds at most {_MOST_TRACED_STEPS:,} steps; {instead}.")
         check_fits((max_steps + 1, sample.rows.shape[1] ** 2), "the trace", instead)
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.05), or None, not {optimizer!r}.")
     if not recipe.descends and (optimizer is not None or init is not None or trace):
         raise ValueError(

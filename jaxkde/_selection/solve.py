@@ -82,7 +82,9 @@ def _optimise(problem: Problem, init: Array | None, *, plan: Plan) -> _Outcome:
         return _Outcome(criterion.factor, criterion.amise, None, fault, criterion.widened)
     descend, conclude = _interruptible(_descend, plan), _conclude
     if plan.is_own:
-        descend, conclude = _descend.__wrapped__, _conclude.__wrapped__
+        descend = _descend.__wrapped__
+    if callable(plan.criterion):
+        conclude = _conclude.__wrapped__
     minimum, trace = descend(
         *constant((criterion, problem, init)), plan=plan._replace(criterion="auto")
     )
@@ -105,7 +107,7 @@ def _value_at(problem: Problem, bandwidth: Array, *, plan: Plan) -> Array:
 # may make a new one for each call, whose programs would soon exhaust the process's memory maps.
 @functools.lru_cache(maxsize=12)
 def _own_program(function: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
-    program = compiled()(functools.partial(function, plan=plan))
+    program = compiled(own=True)(functools.partial(function, plan=plan))
     return _interruptible(lambda *arrays, plan: program(*arrays), plan)
 
 

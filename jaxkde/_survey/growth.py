@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxkde._numerics.lanes import choose, repeat
-from jaxkde._numerics.namespaces import each, largest, put, slots, turns
+from jaxkde._numerics.namespaces import each, largest, put, slots, smallest, turns
 from jaxkde._numerics.tracing import Numeric
 from jaxkde._survey.mixture import Data, Normals, improve, log_terms, maximise, normalise, whitened
 from jaxkde._survey.subsample import subsample
@@ -130,8 +130,8 @@ def _cuts(xp: Any, part: Data, u: Numeric, on_atoms: Numeric) -> Numeric:
     # Rows that are drawn first are spread over the part, so a few serve as trial centres.
     gaps: Numeric = sum((row[: PART_ROWS // 8, None] - row[None]) ** 2 for row in u[:_CUT_COLUMNS])
     gaps = xp.where((w > 0)[None] & (w > 0)[: len(gaps), None], gaps, np.inf)
-    few = xp.minimum(xp.maximum(2 * d + 6, (w > 0).sum() // 40), n - 1)
-    reach = xp.sort(gaps, 1)[:, few]
+    few, most = (min(max(2 * d + 6, count // 40), n - 1) for count in (0, n))
+    reach = smallest(xp, gaps, most + 1)[:, xp.clip((w > 0).sum() // 40, few, most)]
     return xp.stack([*found, gaps[reach.argmin()] <= reach.min()])
 
 
