@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -34,6 +35,25 @@ def dtype(request):
     """Runs a test with x64 off and with it on."""
     with jax.enable_x64(request.param == np.float64):
         yield request.param
+
+
+@pytest.fixture
+def compiled(caplog):
+    """A function that gives the names of the programs compiled since it was last called."""
+
+    def names():
+        found = [m.split()[1] for m in caplog.messages if m.startswith("Compiling")]
+        caplog.clear()
+        return found
+
+    def probe(x):
+        return x
+
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        # A test that finds no name must not be one that could find none.
+        jax.jit(probe).lower(0.0)
+        assert names() == ["jit(probe)"]
+        yield names
 
 
 @pytest.fixture(autouse=True)

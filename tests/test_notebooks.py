@@ -49,7 +49,9 @@ def test_a_traced_search_has_no_bar(capsys):
     def search():
         return jaxkde.select_bandwidth(FRAME, progress=True, guard=False)
 
-    assert "callback" not in str(jax.make_jaxpr(search)())
+    # A jaxpr would hide a callback inside a stage, but the lowered program cannot.
+    assert "callback" in jax.jit(lambda: jax.debug.callback(print)).lower().as_text()
+    assert "callback" not in jax.jit(search).lower().as_text()
     assert capsys.readouterr().err == ""
 
 

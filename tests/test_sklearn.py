@@ -1,6 +1,5 @@
 """The estimators, by scikit-learn's own checks and in its tools."""
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,7 +72,7 @@ def test_named_options_constant_columns_and_tiny_classes(rng):
 
 
 @slow
-def test_classes_of_any_size_share_their_programs(rng, caplog):
+def test_classes_of_any_size_share_their_programs(rng, compiled):
     def train(sizes):
         y = np.repeat(range(len(sizes)), sizes)
         X = rng.random((len(y), 2))
@@ -83,6 +82,6 @@ def test_classes_of_any_size_share_their_programs(rng, caplog):
     KDEClassifier().fit(rng.lognormal(0, 2, (100, 2)), np.zeros(100)).predict(
         np.ones((16, 2))
     )  # In parts.
-    with jax.log_compiles():
-        train([40, 77, 130, 301, 499])
-    assert not [record for record in caplog.records if "Compiling" in record.getMessage()]
+    compiled()
+    train([40, 77, 130, 301, 499])
+    assert not compiled()

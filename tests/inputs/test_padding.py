@@ -1,6 +1,5 @@
 """Eager calls share a few programs, stop on Ctrl-C, and refuse what cannot fit."""
 
-import logging
 import signal
 import subprocess
 import sys
@@ -53,19 +52,11 @@ def mask(w):
     return None if w is None else w > 0.3
 
 
-@pytest.fixture
-def compilations(caplog):
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        yield lambda: sum(message.startswith("Compiling") for message in caplog.messages)
-
-
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CALLS]
 )
-def test_padding_changes_no_result_and_a_new_size_compiles_nothing(
-    name, weighted, rng, compilations
-):
+def test_padding_changes_no_result_and_a_new_size_compiles_nothing(name, weighted, rng, compiled):
     def inputs(m, n):
         p, x, w = np.float32(rng.random(m)), np.float32(rng.normal(size=n)), rng.random(n)
         return p, x, np.float32(w) if weighted else None
@@ -73,26 +64,26 @@ def test_padding_changes_no_result_and_a_new_size_compiles_nothing(
     args = inputs(21, 150)
     unpadded = jax.jit(CALLS[name])(*args)
     jax.tree.map(lambda a, b: assert_allclose(a, b, 2e-4, 1e-6), CALLS[name](*args), unpadded)
-    before = compilations()
+    compiled()
     CALLS[name](*inputs(37, 201))
-    assert compilations() == before > 0
+    assert not compiled()
 
 
-def test_jax_arrays_and_any_shape_of_points_share_the_programs(rng, compilations):
+def test_jax_arrays_and_any_shape_of_points_share_the_programs(rng, compiled):
     def run(n, shape):
         x, points = jax.device_put((rng.normal(size=n), rng.normal(size=shape)))
         assert fit(x, 0.31).pdf(points).shape == shape
 
     run(100, (40,))
-    before = compilations()
+    compiled()
     run(120, (3, 11))
-    assert compilations() == before or jax.default_backend() != "cpu"
+    assert not compiled()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.optimised
-def test_two_thousand_sizes(rng, compilations):
+def test_two_thousand_sizes(rng, compiled):
     def maps():
         return len(Path("/proc/self/maps").read_text().splitlines())
 
@@ -103,7 +94,7 @@ def test_two_thousand_sizes(rng, compilations):
         kde.pdf(x[:size]), kde.quantile(p[:size]), kde.grid(size), jaxkde.ecdf(x[:size], x[:size])
         own = fit(x[:size], 0.3)
         own.pdf(x[:size]), own.quantile(0.5), own.grid()
-    assert compilations() <= 60
+    assert len(compiled()) <= 60
     assert maps() - start < 6000
 
 
@@ -118,7 +109,7 @@ def test_long_work_goes_in_blocks(rng, monkeypatch):
     kde, points = fit(rng.normal(size=100), 0.3), rng.normal(size=(7, 101))
     expected = kde.pdf(points)
     monkeypatch.setattr(padding, "_BLOCK_WORK", 2**15)
-    monkeypatch.setattr(padding, "_LEAST_BLOCK", 16)
+    monkeypatch.setattr(padding, "tile_side", lambda on_cpu: 1)
     assert_allclose(kde.pdf(points), expected, rtol=1e-5)
 
 
@@ -152,6 +143,7 @@ long = "jit(_without_copies)", "jit(_descend)", "jit(_exactly)"
 
 def once_compiled(event, seconds, **details):
     if event.endswith("backend_compile_duration") and details["fun_name"] in long:
+        print("started", flush=True)
         threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 jax.monitoring.register_event_duration_secs_listener(once_compiled)
@@ -159,5 +151,6 @@ x = np.random.default_rng(0).normal(size=(2_000_000, 4))
 jaxkde.{call}
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=180)
-    assert b"interrupt.py" in ended.stderr
+    assert b"KeyboardInterrupt" in ended.stderr
+    assert b"started" in ended.stdout
     assert ended.returncode == -signal.SIGINT

@@ -1,7 +1,6 @@
 """What eager searches compile, and what batches of them hold in memory."""
 
 import gc
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +11,28 @@ from helpers import assert_same_bandwidth
 import jaxkde
 
 
-def compiled_by(call, caplog):
-    caplog.clear()
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        call()
-    return [message.split()[1] for message in caplog.messages if message.startswith("Compiling")]
-
-
-def test_another_descent_compiles_nothing_else(rng, caplog):
+def test_another_descent_compiles_nothing_else(rng, compiled):
     data = rng.normal(size=100)
     jaxkde.fit(data)
-    assert compiled_by(lambda: jaxkde.fit(data, max_steps=778), caplog) == ["jit(_descend)"]
+    compiled()
+    jaxkde.fit(data, max_steps=778)
+    assert compiled() == ["jit(_descend)"]
 
 
-def test_an_eager_gradient_reuses_the_search_and_matches_jit(rng, caplog):
-    data, slopes = np.float32(rng.normal(size=100).round(1)), []
+def test_an_eager_gradient_reuses_the_search_and_matches_jit(rng, compiled):
+    data = np.float32(rng.normal(size=100).round(1))
 
     def bandwidth(x):
-        return jaxkde.select_bandwidth(x).bandwidth
+        # An unusual max_steps, so that no other test has compiled this descent.
+        return jaxkde.select_bandwidth(x, max_steps=779).bandwidth
 
     bandwidth(data)
-    names = compiled_by(lambda: slopes.append(jax.grad(bandwidth)(data)), caplog)
-    assert not {"jit(_describe)", "jit(_descend)", "jit(_conclude)"} & set(names)
-    assert_same_bandwidth(slopes[0] @ data, bandwidth(data), 2e-3)  # It scales with the data.
+    assert "jit(_descend)" in compiled()
+    slope = jax.grad(bandwidth)(data)
+    assert not {"jit(_describe)", "jit(_descend)", "jit(_conclude)"} & set(compiled())
+    assert_same_bandwidth(slope @ data, bandwidth(data), 2e-3)  # It scales with the data.
     h, pull_back = jax.vjp(bandwidth, data)
-    np.testing.assert_allclose(jax.jit(pull_back)(h / h)[0], slopes[0], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(pull_back)(h / h)[0], slope, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -51,6 +51,21 @@ def test_other_optimisers_find_it_too(optimizer, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.adam(0.05), 2),
+        optax.adam(optax.cosine_decay_schedule(0.05, 100)),
+    ],
+    ids=["MultiSteps", "cosine"],
+)
+def test_wrapped_and_scheduled_optimisers(optimizer):
+    result = select_bandwidth(FAITHFUL, optimizer=optimizer)
+    assert result.converged
+    assert_same_bandwidth(result.bandwidth, select_bandwidth(FAITHFUL).bandwidth, 1e-2)
+
+
+@pytest.mark.slow
 def test_vmap_over_learning_rates():
     def search(rate):
         return select_bandwidth(FAITHFUL[:, 0], optimizer=optax.sgd(rate), guard=False).status

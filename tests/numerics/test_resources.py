@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import logging
 import re
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkde
+from jaxkde._numerics.platforms import is_cpu
 
 KEY, TRUTH = jax.random.key(0), jaxkde.theory.wand_jones("K")
 # Each takes (points, data, bandwidth, weights) and gives a scalar.
@@ -51,21 +51,21 @@ def megabytes(function):
     return jax.jit(function).lower(*SHAPES).compile().memory_analysis().temp_size_in_bytes / 1e6
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.skipif(not is_cpu(), reason="a GPU's tiles are larger")
 @pytest.mark.parametrize("name", NAMES)
 def test_memory_is_linear(name):
     assert megabytes(FUNCTIONS[name]) < 256
     assert megabytes(jax.grad(FUNCTIONS[name], ALL)) < 256
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.skipif(not is_cpu(), reason="a GPU's tiles are larger")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["logpdf", "lscv"])
 def test_memory_is_linear_at_second_order(name):
     assert megabytes(jax.grad(lambda *a: (jax.grad(FUNCTIONS[name], 1)(*a) ** 2).sum(), ALL)) < 256
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's tiles are larger")
+@pytest.mark.skipif(not is_cpu(), reason="a GPU's tiles are larger")
 @pytest.mark.slow
 def test_the_gradient_of_an_exact_search_keeps_no_list_of_pairs_of_tiles():
     """Such a list is small at 100,000 rows, and takes gigabytes at a million."""
@@ -98,12 +98,11 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 @pytest.mark.slow
-def test_samples_of_many_sizes_share_a_few_programs(rng, caplog):
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        for n in range(100, 1001, 47):
-            # An unusual max_steps, so that no other test has compiled these already.
-            jaxkde.fit(rng.normal(size=n), max_steps=777)
-    stages = collections.Counter(m.split()[1] for m in caplog.messages if m.startswith("Compiling"))
+def test_samples_of_many_sizes_share_a_few_programs(rng, compiled):
+    for n in range(100, 1001, 47):
+        # An unusual max_steps, so that no other test has compiled these already.
+        jaxkde.fit(rng.normal(size=n), max_steps=777)
+    stages = collections.Counter(compiled())
     assert stages["jit(_descend)"] >= 1
     assert max(stages.values()) <= 5
 

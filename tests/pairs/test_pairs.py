@@ -24,7 +24,7 @@ from jaxkde._pairs.schedule import Sums
 @pytest.fixture
 def small_tiles(monkeypatch):
     """So that a few dozen items take many tiles, and a thousand are worth skipping."""
-    monkeypatch.setattr(schedule, "_SIDES", {"cpu": 32, "gpu": 32})
+    monkeypatch.setattr(schedule, "tile_side", lambda on_cpu: 32)
     monkeypatch.setattr(skipping, "_LEAF", 1 / 8)
     monkeypatch.setattr(skipping, "_BLOCK", 1 / 4)
     monkeypatch.setattr(skipping, "_LEAVES_IN_A_TILE", 4)
