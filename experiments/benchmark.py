@@ -273,6 +273,11 @@ def new_processes(report: Report, size: Size, baseline: str | None = None) -> No
                 report.require(error < tolerance, f"{name}: {baseline} differs by {error:.2g}")
                 shown += f", {times[0] / times[1]:.2f}× the time of {baseline}; {error:.0e} apart"
             report.fact(name, shown)
+    for name in "first `fit`, Old Faithful", "the README's Python example":
+        with tempfile.TemporaryDirectory() as cache:
+            runs = [first_calls.in_new_process(name, cache=cache) for _ in range(2)]
+        shown = ", then ".join(seconds(timed.seconds) for timed in runs)
+        report.fact(f"{name}, in two processes that share a persistent cache", shown)
 
 
 def extra_megabytes(n: int) -> float:

@@ -1,6 +1,6 @@
 """Work that is timed in a new process with no compilation cache, for this or another revision.
 
-`benchmark.py` calls this file. Each piece of work uses only calls that version 0.1.0 has.
+`benchmark.py` calls this file. Each piece of work uses only calls that version 0.2.0 has.
 """
 
 import json
@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from timing import Timed, once
 import jaxkde
 
 ROOT = Path(__file__).parents[1]
+GROUPS = 1500, 5000, 12_000, 14_000, 20_000
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -49,29 +51,73 @@ def readme() -> Timed:
     return Timed(names["kde"].pdf([[2.0, 55.0], [4.5, 80.0]]), seconds)
 
 
-def large_pdf() -> Timed:
-    """The one warm figure. The bandwidth is the one that `fit` selects for these rows."""
-    x, y = normal(2, 100_000, 2)
-    kde = jaxkde.fit(x, 0.14)
-    return min((once(lambda: kde.pdf(y)) for _ in range(4)), key=lambda t: t.seconds)
+def questions() -> Timed:
+    kde = jaxkde.fit(jaxkde.datasets.faithful())
+
+    def ask() -> jax.Array:
+        jax.block_until_ready((kde.pdf([2.0, 55.0]), kde.grid(), kde.marginal(0).quantile(0.5)))
+        return kde.region(0.9).volume
+
+    return once(ask)
+
+
+def pictures(draw: str, *samples: np.ndarray) -> Timed:
+    import matplotlib.pyplot  # noqa: F401  Its import is not timed.
+
+    def fit_and_draw() -> list[jaxkde.KDE]:
+        kdes = [jaxkde.fit(x) for x in samples]
+        getattr(jaxkde.plot, draw)(kdes)
+        return kdes
+
+    kdes, seconds = once(fit_and_draw)
+    return Timed(kdes[0].logpdf(samples[0][:500]).mean(), seconds)
+
+
+def under_jit(transform: Callable[..., Any]) -> Timed:
+    def mean_log(x: jax.Array) -> jax.Array:
+        return jaxkde.fit(x).logpdf(x).mean()
+
+    results, seconds = once(lambda: jax.jit(transform(mean_log))(jaxkde.datasets.faithful()))
+    return Timed(jax.tree.leaves(results)[0], seconds)
 
 
 # Each has the relative difference allowed between revisions, whose default bandwidths may differ.
 WORK: dict[str, tuple[Callable[[], Timed], float]] = {
     "first `pdf`, 300 rows, d = 2": (first_pdf, 1e-4),
     "first `fit`, 300 rows, d = 1": (lambda: first_fit(normal(300)), 0.5),
-    "first `fit`, 300 rows, d = 2": (lambda: first_fit(normal(300, 2)), 0.5),
-    "first `fit`, 300 rounded rows, d = 1": (lambda: first_fit(np.round(3 * normal(300))), 0.5),
-    "first `fit`, 300 rounded rows, d = 2": (lambda: first_fit(np.round(3 * normal(300, 2))), 0.5),
+    "first `fit`, Old Faithful": (lambda: first_fit(jaxkde.datasets.faithful()), 0.5),
+    "first `fit`, quakes": (lambda: first_fit(jaxkde.datasets.quakes()), 0.9),
+    "first `pdf`, `grid`, `quantile` and volume of a region, Old Faithful": (questions, 0.5),
+    "first fit and corner plot, quakes": (
+        lambda: pictures("corner", jaxkde.datasets.quakes()),
+        0.1,
+    ),
+    "first fit and plot, five groups of 1,500 to 20,000 lognormal rows": (
+        lambda: pictures("density", *(np.exp(normal(n)) for n in GROUPS)),
+        0.1,
+    ),
+    "first fit and plot, 50,000 lognormal rows, d = 2": (
+        lambda: pictures("density", np.exp(normal(50_000, 2))),
+        0.1,
+    ),
+    "first `jit` of `fit` and `logpdf`, Old Faithful": (lambda: under_jit(lambda f: f), 0.1),
+    "first `jit` of the gradient of `fit` and `logpdf`, Old Faithful": (
+        lambda: under_jit(jax.value_and_grad),
+        0.1,
+    ),
     "12 groups of 40 to 1,000 rows: `fit`, `pdf`, `quantile` and `grid`": (groups, 0.5),
     "the README's Python example": (readme, 0.5),
-    "warm `pdf`, n = m = 100,000, d = 2": (large_pdf, 1e-4),
 }
 
 
-def in_new_process(name: str, source: Path = ROOT) -> Timed:
-    """`source` is the folder that holds the `jaxkde` to time."""
-    environment = os.environ | {"PYTHONPATH": str(source), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+def in_new_process(name: str, source: Path = ROOT, cache: str = "") -> Timed:
+    """`source` is the folder that holds the `jaxkde` to time, and `cache` any for its programs."""
+    environment = os.environ | {
+        "PYTHONPATH": str(source),
+        "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache)),
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     output = subprocess.check_output([sys.executable, __file__, name], env=environment, text=True)
     result, seconds = json.loads(output.splitlines()[-1])
     return Timed(np.array(result), seconds)
