@@ -54,13 +54,15 @@ def _ranks_of_integers(
     points: Numeric, rows: Numeric, kind: np.dtype, dtype: np.dtype
 ) -> tuple[Array, Array]:
     """Where either is traced integers of this `kind`. Then row ≤ point just if ⌈row⌉ ≤ ⌊point⌋."""
+    least, most = (kind.type(end) for end in (np.iinfo(kind).min, np.iinfo(kind).max))
 
     def whole(values: Numeric, rounding: str) -> Array:
-        if not isinstance(values, np.ndarray):
-            return getattr(jnp, rounding)(values).astype(kind)
-        ends = np.iinfo(kind).min, np.iinfo(kind).max  # JAX saturates a cast, but NumPy does not.
-        values = np.nan_to_num(values.astype(np.longdouble)).clip(*ends)
-        return jnp.asarray(getattr(np, rounding)(values).astype(kind))
+        """A cast would wrap what is out of range."""
+        xp = np if isinstance(values, np.ndarray) else jnp
+        near = cast(values, dtype)
+        with np.errstate(invalid="ignore"):
+            exact = getattr(xp, rounding)(values).astype(kind)
+        return jnp.where(near < float(least), least, jnp.where(near >= float(most), most, exact))
 
     def ranks(integers: Array, values: Numeric) -> Array:
         count = jax.vmap(lambda x, y: jnp.searchsorted(x, y, side="right"), -1, -1)
@@ -68,7 +70,7 @@ def _ranks_of_integers(
 
     y, x = whole(points, "floor"), whole(rows, "ceil")
     ordered = jnp.sort(x, 0)
-    return ranks(y, points), ranks(x, rows)
+    return jnp.where(cast(points, dtype) < float(least), 0, ranks(y, points)), ranks(x, rows)
 
 
 def _count_up_to(points: np.ndarray, ordered: np.ndarray) -> np.ndarray:

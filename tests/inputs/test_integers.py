@@ -34,11 +34,13 @@ def test_traced_unix_times(name):
         assert_allclose(jax.jit(lambda x: call(POINTS + 0.0, x))(TIMES), expected, rtol=1e-5)
 
 
-def test_the_ecdf_of_traced_integers_at_any_float():
+@pytest.mark.parametrize("kind", [np.int32, np.uint32])
+def test_the_ecdf_of_traced_integers_at_any_float(kind):
     points = np.array([-np.inf, -1e30, 2.5, 3, 1e30, np.inf, np.nan])
-    expected, rows = [0, 0, 0.5, 0.75, 1, 1, np.nan], np.int32([1, 2, 3, 2**30])
+    expected, rows = [0, 0, 0.5, 0.75, 1, 1, np.nan], kind([0, 2, 3, 2**30])
     assert_allclose(jax.jit(jaxkde.ecdf)(points, rows), expected)
     assert_allclose(jax.jit(lambda x: jaxkde.ecdf(points, x))(rows), expected)
+    assert_allclose(jax.jit(jaxkde.ecdf)(np.int32([-1, 0]), rows), [0, 0.25])
 
 
 def test_unix_times_on_another_device():
