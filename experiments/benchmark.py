@@ -130,12 +130,13 @@ def scattered(report: Report, size: Size) -> None:
         }
         timings = report.race(f"`pdf`, n = m = {n:,}, d = {d}", calls["auto"], rivals, 0.05)
         exact = jaxkde.pdf(y[:2000], x, h, method="exact")
-        auto, fft, kdepy = (np.asarray(timing.result[:2000]) for timing in timings.values())
-        errors = [np.abs(values / exact - 1).max() for values in (auto, fft, kdepy)]
-        report.require(errors[0] < 1e-4, f"pdf is off by {errors[0]:.2g}")
+        results = {name: np.asarray(timing.result[:2000]) for name, timing in timings.items()}
+        errors = {name: np.abs(values / exact - 1).max() for name, values in results.items()}
+        fft = results['jaxkde, `method="fft"`']
+        report.require(errors["jaxkde"] < 1e-4, f"pdf is off by {errors['jaxkde']:.2g}")
         report.require(difference(fft, exact) < 1e-3, "pdf by FFT is off by over 0.1% of the peak")
-        shown = ", ".join(f"{error:.0e}" for error in errors)
-        report.fact(f"largest relative error at 2,000 points, d = {d}: default, FFT, KDEpy", shown)
+        shown = "; ".join(f"{name} {error:.0e}" for name, error in errors.items())
+        report.fact(f"that `pdf`'s largest relative error at 2,000 points, d = {d}", shown)
     sizes = {k: peers.jitted(jaxkde.pdf, normal(k, 2, 1), normal(k, 2), 0.1) for k in (n // 10, n)}
     small, large = race(sizes).values()
     report.fact(
