@@ -19,6 +19,7 @@ def cond_any(condition: Numeric, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` if `condition`, else `otherwise`. A batched `lax.cond` would always compute."""
     if not is_traced(condition):  # An eager call need not even compile what it skips.
         return compute() if condition else otherwise
+    # Only inside a `shard_map` must the branches agree on the devices that they vary over.
     like = jax.sharding.get_abstract_mesh().manual_axes and (otherwise, jax.eval_shape(compute))
     result = jax.lax.cond(
         any_lane(condition),

@@ -19,7 +19,7 @@ _QUICK: dict[str, Any] = {
 # XLA's older CPU emitter compiles in about half the time. Only JAX 0.10 is known to have it.
 if jax.__version_info__ < (0, 11):
     _QUICK["xla_cpu_use_fusion_emitters"] = False
-# While no axis is longer than the first, those options halve a first call and add under a fifth to
+# While no axis is longer than the first, those options halve a first call and add about a fifth to
 # a later one. Under the second, work that is linear in its inputs needs no optimising at all.
 _SHORT, _VERY_SHORT = 2**16, 2048
 
